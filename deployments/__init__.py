@@ -1,0 +1,1 @@
+"""Prefect deployments, schedules, the local server and workers."""

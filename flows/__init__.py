@@ -1,0 +1,1 @@
+"""Prefect flows. They compose and branch, nothing else."""

@@ -1,0 +1,1 @@
+"""The controller's core: everything that needs neither Prefect nor torch."""

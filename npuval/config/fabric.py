@@ -1,0 +1,7 @@
+"""`[fabric]`"""
+
+from npuval.config.section import Section
+
+
+class FabricSettings(Section):
+    enabled: bool = True

@@ -1,0 +1,125 @@
+"""Finding and reading the config file."""
+
+import os
+import socket
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from npuval.config.schema import Config, Node, NodeSettings
+from npuval.errors import UsageError, near_miss
+from npuval.node_names import MAX_NODES, expand
+from npuval.text_files import read_text
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_TOP_LEVEL = {*Config.model_fields, "defaults"} - {"path", "home"}
+
+
+def load_config(path: Path | None = None) -> Config:
+    """`path`, else NPUVAL_CONFIG, else ./npuval.toml. With none, the cluster is this machine."""
+    if path is None and os.environ.get("NPUVAL_CONFIG"):
+        path = Path(os.environ["NPUVAL_CONFIG"])
+    if path is None and Path("npuval.toml").exists():
+        path = Path("npuval.toml")
+    if path is None:
+        return Config(nodes=[this_machine({})])
+    text = read_text(path)
+    try:
+        return _build(tomllib.loads(text), path.absolute())
+    except RecursionError:
+        raise UsageError(f"{path}: nested too deeply") from None
+    except (tomllib.TOMLDecodeError, UsageError) as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def this_machine(defaults: dict[str, Any]) -> Node:
+    keys = {**defaults, "launcher": "local", "queue": None, "name": socket.gethostname()}
+    return validate(Node, keys, "defaults")
+
+
+def validate(model: type[Model], data: object, where: str) -> Model:
+    """Build `model`, or raise one line that says where the first problem is."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, and the spelling is the better news.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    location = problem["loc"]
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        *location, key = location  # type: ignore[assignment]
+        message = f"unknown key {key!r}{near_miss(str(key), _keys_at(model, location))}"
+    place = where + "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in location)
+    raise UsageError(f"{place.lstrip('.')}: {message}" if place else message)
+
+
+def _keys_at(model: type[BaseModel], location: Sequence[int | str]) -> list[str]:
+    for key in location:
+        if isinstance(key, str):
+            annotation = model.model_fields[key].annotation
+            model = next(
+                kind
+                for kind in (annotation, *get_args(annotation))
+                if isinstance(kind, type) and issubclass(kind, BaseModel)
+            )
+    return list(model.model_fields)
+
+
+def _build(file: dict[str, Any], path: Path) -> Config:
+    for key in file.keys() - _TOP_LEVEL:
+        hint = "; it belongs under [defaults]" if key in NodeSettings.model_fields else ""
+        raise UsageError(f"unknown key {key!r}{hint or near_miss(key, _TOP_LEVEL)}")
+    defaults = file.pop("defaults", {})
+    validate(NodeSettings, defaults, "defaults")
+    nodes = _nodes(file.pop("nodes", []), defaults) or [this_machine(defaults)]
+    config = validate(Config, {**file, "nodes": nodes, "path": path}, "")
+
+    def beside_file(relative: Path | str) -> Path:
+        return path.parent / Path(relative).expanduser()
+
+    storage = config.storage
+    if storage.url and "://" not in storage.url:
+        storage = storage.model_copy(update={"url": str(beside_file(storage.url))})
+    suites = [s.model_copy(update={"path": beside_file(s.path)}) for s in config.suites]
+    check_files = [beside_file(check_file) for check_file in config.check_files]
+    return config.model_copy(
+        update={"suites": suites, "check_files": check_files, "storage": storage}
+    )
+
+
+def _nodes(groups: object, defaults: dict[str, Any]) -> list[Node]:
+    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+        raise UsageError("nodes: write each group of nodes as a [[nodes]] table")
+    nodes: dict[str, Node] = {}
+    for index, group in enumerate(groups):
+        where = f"nodes[{index}]"
+        if "name" in group:
+            raise UsageError(f"{where}: unknown key 'name'; did you mean 'names'?")
+        keys = {**defaults, **group, "name": ""}
+        for table in ("env", "expect"):
+            if isinstance(group.get(table), dict):
+                keys[table] = {**defaults.get(table, {}), **group[table]}
+        names = keys.pop("names", None)
+        template = validate(Node, keys, where)
+        for name in _names(names, where):
+            if name in nodes:
+                raise UsageError(f"{where}.names: {name} is listed twice")
+            nodes[name] = template.model_copy(update={"name": name})
+        if len(nodes) > MAX_NODES:
+            raise UsageError(f"{where}.names: more than {MAX_NODES:,} nodes in all")
+    return list(nodes.values())
+
+
+def _names(names: object, where: str) -> list[str]:
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        names = ",".join(names)
+    if not isinstance(names, str):
+        raise UsageError(f"{where}.names: give the nodes as text, such as 'npu[01-16]'")
+    try:
+        return expand(names)
+    except UsageError as error:
+        raise UsageError(f"{where}.names: {error}") from None

@@ -1,0 +1,156 @@
+"""The keys of `npuval.toml`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    model_validator,
+)
+
+from npuval.config.cluster import PrefectSettings, RunSettings, ScheduleSettings
+from npuval.config.fabric import FabricSettings
+from npuval.config.outputs import PrometheusSettings, SlackSettings, StorageSettings
+from npuval.config.section import Section
+from npuval.config.verdicts import VerdictSettings
+from npuval.errors import near_miss
+
+LAUNCHERS = ("ssh", "local", "srun")
+
+
+def _known_launcher(launcher: object) -> object:
+    if isinstance(launcher, str) and launcher not in LAUNCHERS:
+        raise ValueError(
+            f"unknown launcher {launcher!r}: use {', '.join(LAUNCHERS)} or a list of words"
+            + near_miss(launcher, LAUNCHERS)
+        )
+    words = isinstance(launcher, list) and launcher and all(isinstance(w, str) for w in launcher)
+    if not (words or isinstance(launcher, str)):
+        raise ValueError(f"a launcher is {', '.join(LAUNCHERS)} or a list of words")
+    return launcher
+
+
+def _as_text(value: object) -> object:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _variable_names(env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} cannot be an environment variable")
+    return env
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Environment = Annotated[dict[str, Text], AfterValidator(_variable_names)]
+Command = Annotated[list[str], Field(min_length=1)]
+
+
+class Expect(Section):
+    """What a node should have. A difference is a failure."""
+
+    chip: str | None = None
+    devices: NonNegativeInt | None = None
+    driver: str | None = None
+    firmware: str | None = None
+    cann: str | None = None
+    torch: str | None = None
+    torch_npu: str | None = None
+
+
+class Simulate(Section):
+    chip: str
+    devices: int
+    faults: list[str] = []
+    cann: str | None = None
+    """The CANN version that the simulated node reports."""
+
+    @model_validator(mode="after")
+    def _can_be_simulated(self) -> Self:
+        from npuval_probe.simulator.spec import Simulation
+
+        Simulation.parse(self.chip, self.devices, self.faults, self.cann)
+        return self
+
+
+class NodeSettings(Section):
+    """`[defaults]`, and what `[[nodes]]` may override."""
+
+    python: str | None = None
+    setup: str | None = None
+    launcher: Annotated[str | list[str], BeforeValidator(_known_launcher)] = "ssh"
+    env: Environment = {}
+    expect: Expect = Field(default_factory=Expect)
+    simulate: Simulate | None = None
+    isolation: Literal["fork", "spawn"] = "fork"
+    share_node: bool = False
+    rack: Text | None = None
+    address: str | None = None
+    """How other nodes reach this one. Default: its name."""
+    queue: str | None = None
+    reserve: Command | None = None
+    release: Command | None = None
+    timeout_seconds: PositiveFloat | None = None
+    """Replaces every check's own deadline."""
+    import_seconds: PositiveFloat = 180
+    connect_seconds: PositiveFloat = 60
+    silence_seconds: Annotated[float, Field(ge=2)] = 60
+    wait_seconds: NonNegativeFloat = 30
+    """How long to wait for another npuval run to leave the node."""
+
+
+class Node(NodeSettings):
+    name: str
+
+
+class Suite(Section):
+    path: Path
+    env: Environment = {}
+    timeout_seconds: PositiveFloat = 600
+
+
+class HistorySettings(Section):
+    url: str | None = None
+
+
+def state_folder() -> Path:
+    if home := os.environ.get("NPUVAL_HOME"):
+        return Path(home).expanduser().absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "npuval"
+
+
+class Config(Section):
+    """The file, with ranges expanded, defaults applied and paths made absolute."""
+
+    path: Path | None = None
+    home: Path = Field(default_factory=state_folder)
+    nodes: list[Node] = []
+    suites: list[Suite] = []
+    check_files: list[Path] = []
+    run: RunSettings = Field(default_factory=RunSettings)
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    prefect: PrefectSettings = Field(default_factory=PrefectSettings)
+    fabric: FabricSettings = Field(default_factory=FabricSettings)
+    history: HistorySettings = Field(default_factory=HistorySettings)
+    storage: StorageSettings = Field(default_factory=StorageSettings)
+    verdicts: VerdictSettings = Field(default_factory=VerdictSettings)
+    slack: SlackSettings = Field(default_factory=SlackSettings)
+    prometheus: PrometheusSettings = Field(default_factory=PrometheusSettings)
+
+    @property
+    def history_url(self) -> str:
+        return (
+            os.environ.get("NPUVAL_HISTORY_URL")
+            or self.history.url
+            or f"sqlite:///{self.home / 'history.db'}"
+        )
+
+    @property
+    def storage_url(self) -> str:
+        return self.storage.url or str(self.home / "artifacts")

@@ -1,0 +1,7 @@
+"""`[verdicts]`"""
+
+from npuval.config.section import Section
+
+
+class VerdictSettings(Section):
+    pass

@@ -1,0 +1,220 @@
+"""The run report: what `--json` prints, storage keeps and `import` reads."""
+
+from collections import Counter
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    ERRORED = "errored"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed_out"
+    FLAKY = "flaky"
+    INCONCLUSIVE = "inconclusive"
+    SKIPPED = "skipped"
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (Outcome.FAILED, Outcome.ERRORED, Outcome.CRASHED, Outcome.TIMED_OUT)
+
+    @property
+    def is_conclusive(self) -> bool:
+        return self not in (Outcome.INCONCLUSIVE, Outcome.SKIPPED)
+
+
+class Status(StrEnum):
+    FAILED = "failed"
+    DEGRADED = "degraded"
+    BUSY = "busy"
+    UNREACHABLE = "unreachable"
+    INCOMPLETE = "incomplete"
+    HEALTHY = "healthy"
+
+    @property
+    def is_wrong(self) -> bool:
+        return self in (Status.FAILED, Status.DEGRADED)
+
+    @property
+    def is_validated(self) -> bool:
+        return self.is_wrong or self is Status.HEALTHY
+
+
+class Record(BaseModel):
+    # Later releases add fields, and their reports must still open.
+    model_config = ConfigDict(extra="ignore", defer_build=True)
+
+
+class Metric(Record):
+    name: str
+    value: FiniteFloat
+    unit: str = ""
+    better: Literal["higher", "lower"] | None = None
+    """None for a reading that is shown but never judged by its level, such as a temperature."""
+    counter: bool = False
+    """A count of faults since boot, judged by its growth."""
+    spread: FiniteFloat | None = None
+    """Median absolute deviation of the repeats, as a fraction of `value`."""
+    size: int | None = None
+    ranks: int | None = None
+    again: FiniteFloat | None = None
+    """The second measurement, which a live run takes when the first looks bad."""
+
+
+class Result(Record):
+    """One check on one card, pair or group. `devices` is empty for the host or the whole node."""
+
+    check: str
+    devices: list[int] = []
+    outcome: Outcome
+    reason: str | None = None
+    cause: str | None = None
+    seconds: float = 0.0
+    metrics: list[Metric] = []
+    version: int = 1
+    """Of the check. Metrics of different versions do not compare."""
+    suspects: list[int] = []
+    """Those of `devices` that the check itself points at, if it can tell."""
+    peers: list[str] = []
+    """The other nodes that took part."""
+    evidence: str | None = None
+    advice: str | None = None
+    isolation: Literal["fork", "spawn"] | None = None
+    details: dict[str, int | float | str] = {}
+    log: str | None = None
+    """Where the whole log is: a path or a URL."""
+    log_tail: str | None = None
+    command: str | None = None
+    """Repeats this result."""
+
+
+class Device(Record):
+    """One chip, as `npu-smi` shows it. `card` is the physical number that results use."""
+
+    card: int
+    npu_id: int
+    chip_id: int = 0
+    logical_id: int | None = None
+    """What ASCEND_RT_VISIBLE_DEVICES calls it."""
+    chip: str = ""
+    health: str = "unknown"
+    memory_total_mb: int | None = None
+    memory_used_mb: int | None = None
+    processes: int | None = None
+    temperature_c: int | None = None
+    bus_id: str | None = None
+    serial: str | None = None
+
+
+class Hardware(Record):
+    chip: str | None = None
+    devices: int = 0
+    family: str | None = None
+    cards: list[Device] = []
+
+
+class NodeReport(Record):
+    name: str
+    status: Status
+    reason: str | None = None
+    """Why the node is busy, unreachable or incomplete."""
+    simulated: bool = False
+    rack: str | None = None
+    hardware: Hardware = Field(default_factory=Hardware)
+    software: dict[str, str | None] = {}
+    results: list[Result] = []
+    notes: list[str] = []
+    seconds: float = 0.0
+
+    def count(self) -> Counter[Outcome]:
+        return Counter(result.outcome for result in self.results)
+
+
+FindingKind = Literal["failure", "slowdown", "outlier", "drift", "flaky", "coverage", "unreachable"]
+FindingState = Literal["new", "ongoing", "recovered"]
+
+
+class Finding(Record):
+    kind: FindingKind
+    state: FindingState
+    nodes: list[str]
+    devices: list[int] = []
+    check: str | None = None
+    summary: str
+    first_seen: AwareDatetime
+    changed: dict[str, tuple[str | None, str | None]] = {}
+    id: str = ""
+    """Short, and the same every night until it recovers. `accept` and `mute` take it."""
+    simulated: bool = False
+    muted: bool = False
+    joined: list[str] = []
+    """Nodes that joined an ongoing finding in this run."""
+    checks: list[str] = []
+    """Every check that this one cause explains; `check` is the most telling."""
+    cause: str | None = None
+    advice: str | None = None
+    command: str | None = None
+    metric: str | None = None
+    value: float | None = None
+    baseline: float | None = None
+    unit: str | None = None
+    last_seen: AwareDatetime | None = None
+
+
+class Overdue(Record):
+    """The node that has gone longest without being validated."""
+
+    node: str
+    last_validated: AwareDatetime | None = None
+
+
+class RunReport(Record):
+    format: Literal[1] = 1
+    run_id: str
+    started_at: AwareDatetime
+    nodes: list[NodeReport]
+    findings: list[Finding] = []
+    finished_at: AwareDatetime | None = None
+    level: str | None = None
+    partial: bool = False
+    """The operator chose among checks or cards, so what is absent is no loss of coverage."""
+    baseline: bool = True
+    """Whether this run's measurements may enter the baseline."""
+    interrupted: str | None = None
+    """Why the run ended early, if it did."""
+    overdue: Overdue | None = None
+    flow_run_url: str | None = None
+    report_url: str | None = None
+    """The stored HTML page."""
+    problems: list[str] = []
+    """Trouble of npuval's own, such as storage or Slack being down."""
+
+    @property
+    def exit_status(self) -> int:
+        if any(node.status.is_wrong for node in self.nodes):
+            return 1
+        complete = all(node.status is Status.HEALTHY for node in self.nodes)
+        return 0 if complete and not self.interrupted else 3
+
+
+def status_of(results: list[Result], stopped: Status | None = None) -> Status:
+    """A node's status before performance is judged. `stopped` says why it did not finish."""
+    if any(result.outcome.is_failure for result in results):
+        return Status.FAILED
+    if any(result.outcome is Outcome.FLAKY for result in results):
+        return Status.DEGRADED
+    if stopped:
+        return stopped
+    if any(result.outcome.is_conclusive for result in results):
+        return Status.HEALTHY
+    return Status.INCOMPLETE
+
+
+def name_cards(cards: list[int]) -> str:
+    """`card 3`, `cards 2, 5`, or nothing for none."""
+    if not cards:
+        return ""
+    return f"card{'s' if len(cards) > 1 else ''} {', '.join(map(str, cards))}"

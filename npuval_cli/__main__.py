@@ -1,0 +1,3 @@
+from npuval_cli.main import main
+
+main()

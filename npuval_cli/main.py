@@ -1,0 +1,97 @@
+"""The entry point: it gathers the commands and turns bad input into one line."""
+
+import importlib
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from npuval.errors import UsageError
+from npuval_cli.options import ConfigFile
+from npuval_cli.output import warn
+
+# Command -> module of `npuval_cli.commands` that holds a function of that name.
+COMMANDS = {
+    "run": "run",
+    "check": "check",
+    "checks": "checks",
+    "inspect": "inspect",
+    "explain": "explain",
+    "init": "init",
+    "serve": "serve",
+    "deploy": "serve",
+    "worker": "serve",
+    "import_": "history",
+    "findings": "history",
+    "history": "history",
+    "accept": "history",
+    "mute": "history",
+    "report": "report",
+    "notify": "notify",
+    "qualify": "qualify",
+    "demo": "demo",
+}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"npuval {version('npuval')}")
+        raise typer.Exit
+
+
+def _npuval(
+    config: ConfigFile = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Nightly validation for Huawei Ascend NPU clusters.
+
+    \b
+    Examples:
+      npuval demo                  see it all on a simulated cluster
+      npuval check                 validate this machine
+      npuval init 'npu[01-16]'     describe a cluster, and then
+      npuval serve                 validate it every night
+
+    Exit status: 0 healthy, 1 failed or degraded, 2 bad usage, 3 not validated.
+    """
+    if config:
+        os.environ["NPUVAL_CONFIG"] = str(config)
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_npuval)
+    for function, module in COMMANDS.items():
+        try:
+            commands = importlib.import_module(f"npuval_cli.commands.{module}")
+        except ModuleNotFoundError:
+            continue
+        app.command(function.rstrip("_"))(getattr(commands, function))
+    return app
+
+
+def main() -> None:
+    try:
+        sys.exit(build_app()(args=sys.argv[1:] or ["--help"], standalone_mode=False))
+    except UsageError as error:
+        message = str(error)
+    except typer.Abort:
+        sys.exit(130)
+    except Exception as error:
+        # Typer's usage errors have no public base class.
+        if not hasattr(error, "format_message"):
+            raise
+        message = error.format_message()
+    warn(f"npuval: {' '.join(message.split())}")
+    sys.exit(2)

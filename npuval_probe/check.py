@@ -1,0 +1,153 @@
+"""How a check is declared, and how it ends other than by passing."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Callable, TypeVar
+
+if TYPE_CHECKING:
+    from npuval_probe.job import Job
+
+LEVELS = ("quick", "standard", "deep")
+
+PER_CARD = 0
+"""For `processes`: one rank on each card."""
+
+DEADLINE_SECONDS = 60.0
+HCCL_DEADLINE_SECONDS = 240.0
+"""HCCL's shortest timeouts are 140 s to connect and 68 s to finish; its error must come first."""
+
+
+class On(enum.Enum):
+    """Where a check runs. Each place gets processes and a result of its own."""
+
+    NODE = "once, seeing no card"
+    CARD = "each card"
+    PAIR = "pairs, so that every card takes part"
+    EVERY_PAIR = "every pair of cards"
+    ALL = "all cards together"
+    FABRIC = "all cards of several nodes"
+
+
+class Failure(Exception):
+    """The node behaved wrongly. `suspects` are physical card numbers, if the check can tell."""
+
+    def __init__(self, reason: str, suspects: Iterable[int] = ()) -> None:
+        super().__init__(reason)
+        self.suspects = list(suspects)
+
+
+class WrongData(Failure):
+    """Wrong data came back from a card. No later pass makes up for that."""
+
+
+class Skip(Exception):
+    """The check does not apply here."""
+
+
+class Inconclusive(Exception):
+    """The check could not set up what it wanted to observe."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    function: Callable[[Job], None]
+    summary: str = ""
+    on: On = On.CARD
+    processes: int = 1
+    level: str = "standard"
+    tags: tuple[str, ...] = ()
+    upstream: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    families: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    deadline: float = DEADLINE_SECONDS
+    host: bool = False
+    passive: bool = False
+    measures: bool = False
+    alone: bool = False
+    burns: bool = False
+    version: int = 1
+
+
+DECLARED: dict[str, Check] = {}
+
+Function = TypeVar("Function", bound="Callable[[Job], None]")
+
+
+def check(
+    name: str,
+    *,
+    summary: str = "",
+    on: On = On.CARD,
+    processes: int = 1,
+    level: str = "standard",
+    tags: Iterable[str] = (),
+    upstream: str | None = None,
+    needs: Iterable[str] = (),
+    families: Iterable[str] = (),
+    env: Mapping[str, str] | None = None,
+    deadline: float | None = None,
+    host: bool = False,
+    passive: bool = False,
+    measures: bool = False,
+    alone: bool = False,
+    burns: bool = False,
+    version: int = 1,
+) -> Callable[[Function], Function]:
+    """Declare a check. It passes by returning.
+
+    name       `group.what`; the group is also a tag
+    summary    defaults to the first line of the docstring
+    processes  how many ranks to start in each place, or PER_CARD
+    level      the lowest level that runs it
+    upstream   the torch_npu test case that it covers, as `FILE::METHOD`
+    needs      probed features (see `features.py`); without one, it skips with the reason
+    families   chip families that it applies to; default: all
+    deadline   seconds, counted after imports
+    host       device-neutral: on a node with no NPU it runs on the CPU
+    passive    touches no card and no torch, so it also runs on busy cards
+    measures   reports speeds: it is pinned to its card's CPUs, and runs before any burn
+    alone      what it measures is shared between cards, so its places run one at a time
+    burns      heats the card, so it runs last
+    version    raise it when a change makes old metrics incomparable
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+(\.[\w-]+)+", name):
+        raise ValueError(f"a check's name reads 'group.what', not {name!r}")
+    if level not in LEVELS:
+        raise ValueError(f"{name}: level is one of {', '.join(LEVELS)}, not {level!r}")
+    if not isinstance(on, On):
+        raise ValueError(f"{name}: `on` is a member of On, not {on!r}")
+    needs = tuple(needs)
+    usual_deadline = HCCL_DEADLINE_SECONDS if "collectives" in needs else DEADLINE_SECONDS
+
+    def declare(function: Function) -> Function:
+        if name in DECLARED:
+            raise ValueError(f"there is already a check named {name}")
+        DECLARED[name] = Check(
+            name=name,
+            function=function,
+            summary=summary or (function.__doc__ or "").strip().partition("\n")[0],
+            on=on,
+            processes=processes,
+            level=level,
+            tags=(name.partition(".")[0], *(["upstream"] if upstream else []), *tags),
+            upstream=(upstream,) if upstream else (),
+            needs=needs,
+            families=tuple(families),
+            env=dict(env or {}),
+            deadline=deadline or usual_deadline,
+            host=host,
+            passive=passive,
+            measures=measures,
+            alone=alone,
+            burns=burns,
+            version=version,
+        )
+        return function
+
+    return declare

@@ -1,0 +1,1 @@
+"""The built-in checks. Importing a module here declares its checks."""

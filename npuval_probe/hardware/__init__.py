@@ -1,0 +1,1 @@
+"""What the node's own tools and files say of its hardware and software. No torch here."""

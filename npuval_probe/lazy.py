@@ -1,0 +1,25 @@
+"""torch and its kin, imported at first use.
+
+The controller reads the checks' declarations, and there even `import torch` may raise.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+torch: Any = _LazyModule("torch")
+torch_npu: Any = _LazyModule("torch_npu")
+dist: Any = _LazyModule("torch.distributed")
+np: Any = _LazyModule("numpy")
+
+Tensor = Any

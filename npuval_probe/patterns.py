@@ -1,0 +1,52 @@
+"""Test data that shows where it was damaged. It is built and compared on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from npuval_probe.check import WrongData
+from npuval_probe.lazy import Tensor, torch
+
+_CHUNK_ELEMENTS = 1 << 24
+
+
+def pattern(count: int, seed: int = 0, start: int = 0) -> Tensor:
+    """int32 words that differ by position and seed, so that a shifted or stale copy shows.
+
+    `start` gives a later piece of the same sequence.
+    """
+    words = torch.arange(start, start + count, dtype=torch.int64)
+    # An odd multiplier permutes the 32-bit words, and moves every bit from one to the next.
+    words.bitwise_and_(0xFFFFFFFF).mul_(0x61C88647).add_((seed + 1) * 0x3C6EF372)
+    return words.to(torch.int32)
+
+
+def integers(shape: Iterable[int], dtype: object, seed: int, low: int, high: int) -> Tensor:
+    """Seeded whole numbers in [low, high), whose sums are exact in any dtype that holds them."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(low, high, tuple(shape), generator=generator).to(dtype)
+
+
+def expect_same(got: Tensor, expected: Tensor, fault: str, suspects: Iterable[int] = ()) -> None:
+    """Raise WrongData, its reason starting with `fault`, unless every element is equal."""
+    if got.shape != expected.shape or got.dtype != expected.dtype:
+        raise WrongData(
+            f"{fault}: got {got.dtype} {list(got.shape)}, "
+            f"expected {expected.dtype} {list(expected.shape)}",
+            suspects,
+        )
+    got, expected = got.cpu().reshape(-1), expected.reshape(-1)
+    wrong, first = 0, -1
+    for start in range(0, got.numel(), _CHUNK_ELEMENTS):
+        chunk = slice(start, start + _CHUNK_ELEMENTS)
+        if not torch.equal(got[chunk], expected[chunk]):
+            differs = got[chunk] != expected[chunk]
+            wrong += int(differs.sum())
+            if first < 0:
+                first = start + int(differs.to(torch.uint8).argmax())
+    if wrong:
+        raise WrongData(
+            f"{fault}: {wrong} of {got.numel()} elements differ; "
+            f"element {first} is {got[first].item()}, expected {expected[first].item()}",
+            suspects,
+        )
