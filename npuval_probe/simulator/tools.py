@@ -1,0 +1,217 @@
+"""What the simulated `npu-smi` and `hccn_tool` print, by their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from npuval_probe.simulator.chips import BUSY_MB, FAMILY_OF, IDLE_MB, MEMORY_MB
+from npuval_probe.simulator.spec import Simulation
+
+DRIVER = "25.5.0"
+FIRMWARE = "7.8.0.5.216"
+_JOB_PID = 4200000
+"""Above the kernel's highest process id, so that it names no real process."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    once_job_arrived: str | None = None
+
+
+def npu_smi(node: Simulation) -> dict[str, Answer]:
+    busy = [card for card in node.cards if node.has("busy", card)]
+    later = [card for card in node.cards if node.has("busy-midrun", card)]
+    texts = {"info -m": _mapping(node), "info -l": _listing(node), "info -t topo": _topology(node)}
+    for board, cards in _boards(node).items():
+        for subject, describe in [("board", _board), ("health", _health), ("ecc", _ecc)]:
+            command = f"info -t {subject} -i {board}"
+            texts[command] = describe(node, board, cards, whole=True)
+            for card in cards:
+                texts[f"{command} -c {_chip_id(node, card)}"] = describe(node, board, [card], False)
+        texts[f"info -t topo -i {board}"] = texts["info -t topo"]
+    return {
+        "info": Answer(_info(node, busy), _info(node, busy + later) if later else None),
+        **{arguments: Answer(text) for arguments, text in texts.items()},
+    }
+
+
+def hccn_tool(node: Simulation) -> dict[str, Answer]:
+    answers = {}
+    for card in node.cards:
+        down = node.has("link-down", card)
+        records = ["Mon Jan  5 01:12:40 2026    LINK DOWN"] if down else []
+        lines = [
+            "current time        : Mon Jan  5 02:00:00 2026",
+            "link up count       : 1",
+            "link change records :",
+            *(f"    {record}" for record in [*records, "Thu Jan  1 09:30:05 2026    LINK UP"]),
+        ]
+        for subject, text in [
+            ("link", f"link status: {'DOWN' if down else 'UP'}"),
+            ("net_health", f"net health status: {'Fault' if down else 'Success'}"),
+            ("link_stat", "\n".join(f"[device {card}]{line}" for line in lines)),
+        ]:
+            answers[f"-i {card} -{subject} -g"] = Answer(text)
+    return answers
+
+
+def _boards(node: Simulation) -> dict[int, list[int]]:
+    grouped = groupby(node.cards, lambda card: card // node.family.chips_per_board)
+    return {board: list(cards) for board, cards in grouped}
+
+
+def _chip_id(node: Simulation, card: int) -> int:
+    return card % node.family.chips_per_board
+
+
+def _name(node: Simulation) -> str:
+    return "Ascend910" if FAMILY_OF[node.chip] == "A3" else node.chip
+
+
+def _bus_id(node: Simulation, card: int) -> str:
+    # The two chips of a 300I Duo share a PCIe address; those of an A3 do not.
+    slot = card // 2 if FAMILY_OF[node.chip] == "310P" else card
+    return f"0000:{0x11 + 8 * slot:02X}:00.0"
+
+
+def _status(node: Simulation, card: int) -> str:
+    return "Alarm" if node.has("alarm", card) else "OK"
+
+
+def _info(node: Simulation, busy: Sequence[int]) -> str:
+    family = FAMILY_OF[node.chip]
+    widths = (31, 17, 54) if family == "310P" else (27, 15, 52)
+    inner = sum(widths) + 2
+    pad = 8 if family == "310P" else 6
+
+    def rule(mark: str) -> str:
+        return "+" + "+".join(mark * width for width in widths) + "+"
+
+    def row(*cells: str) -> str:
+        return "|" + "|".join(f" {cell}".ljust(w) for cell, w in zip(cells, widths)) + "|"
+
+    def wide(text: str) -> str:
+        return "|" + f" {text}".ljust(inner) + "|"
+
+    second = {"A3": "Phy-ID", "310P": "Device"}.get(family, "")
+    memory = "Memory-Usage(MB)" + ("" if family == "310P" else "  HBM-Usage(MB)")
+    lines = [
+        "+" + "-" * inner + "+",
+        wide(f"npu-smi {DRIVER:<24} Version: {DRIVER}"),
+        rule("-"),
+        row(f"{'NPU':<{pad}}Name", "Health", "Power(W)    Temp(C)           Hugepages-Usage(page)"),
+        row(f"{'Chip':<{pad}}{second}", "Bus-Id", f"AICore(%)   {memory}"),
+        rule("="),
+    ]
+    jobs = [
+        rule("-"),
+        row("NPU     Chip", "Process id", _job("Process name", "Process memory(MB)")),
+    ]
+    jobs.append(rule("="))
+    for board, cards in _boards(node).items():
+        for card in cards:
+            chip = _chip_id(node, card)
+            power = "NA" if family == "310P" else "-" if chip else f"{90 + card * 0.7:.1f}"
+            used, load = (IDLE_MB + BUSY_MB, 87) if card in busy else (IDLE_MB, 0)
+            usage = ("" if family == "310P" else "0    / 0          ") + f"{used:<5}/ {MEMORY_MB}"
+            sensors = f"{power:<12}{40 + card % 5:<18}0    / 0"
+            lines += [
+                row(f"{board:<{pad}}{_name(node)}", _status(node, card), sensors),
+                row(
+                    f"{chip:<{pad}}{card if second else ''}",
+                    _bus_id(node, card),
+                    f"{load:<12}{usage}",
+                ),
+                rule("=" if card == cards[-1] else "-"),
+            ]
+        jobs += [
+            row(f"{board:<8}{_chip_id(node, card)}", str(_JOB_PID + card), _job("python", BUSY_MB))
+            for card in cards
+            if card in busy
+        ] or [wide(f"No running processes found in NPU {board}")]
+        jobs.append(rule("="))
+    return "\n".join(lines + jobs)
+
+
+def _job(name: str, memory: object) -> str:
+    return f"{name:<25}| {memory}"
+
+
+def _mapping(node: Simulation) -> str:
+    a3 = FAMILY_OF[node.chip] == "A3"
+    rows: list[list[object]] = [["NPU ID", "Chip ID", "Chip Logic ID", "Chip Phy-ID", "Chip Name"]]
+    for board, cards in _boards(node).items():
+        name = _name(node) if a3 else f"Ascend {node.chip}"
+        rows += [[board, _chip_id(node, c), node.cards.index(c), c, name] for c in cards]
+        rows.append([board, node.family.chips_per_board, "-", "-", "Mcu"])
+    if not a3:
+        rows = [[*row[:3], row[4]] for row in rows]
+    return "\n".join("\t" + "".join(f"{cell!s:<31}" for cell in row) for row in rows)
+
+
+def _fields(fields: Iterable[tuple[str, object]], width: int = 31) -> str:
+    return "\n".join(f"\t{name:<{width}}: {value}" for name, value in fields)
+
+
+def _listing(node: Simulation) -> str:
+    boards = _boards(node)
+    blocks = [_fields([("NPU ID", b), ("Chip Count", len(c))]) for b, c in boards.items()]
+    return "\n\n".join([_fields([("Total Count", len(boards))]), *blocks])
+
+
+def _topology(node: Simulation) -> str:
+    link = "PHB" if FAMILY_OF[node.chip] == "310P" else "HCCS"
+    names = [f"NPU{card}" for card in node.cards]
+    lines = ["\t   " + "".join(f"{name:<11}" for name in names) + "CPU Affinity"]
+    for name in names:
+        cells = [name, *("X" if other == name else link for other in names)]
+        # Every CPU there can be: pinning to a few would crowd the host that runs the simulation.
+        lines.append("".join(f"{cell:<11}" for cell in cells) + "0-1023")
+    return "\n".join([*lines, "", "Legend:", "", "  X    = Self"])
+
+
+def _board(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> str:
+    return _fields(
+        [
+            ("NPU ID", board),
+            ("Serial Number", f"SIM{board:09}"),
+            ("Software Version", DRIVER),
+            ("Firmware Version", FIRMWARE),
+            ("Compatibility", "OK"),
+            ("PCIe Bus Info", _bus_id(node, cards[0])),
+            ("Chip Count", len(cards)) if whole else ("Chip ID", _chip_id(node, cards[0])),
+        ]
+    )
+
+
+def _health(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> str:
+    if whole:
+        chips = [[("Health", _status(node, c)), ("Chip ID", _chip_id(node, c))] for c in cards]
+        return "\n\n".join(map(_fields, [[("NPU ID", board), ("Chip Count", len(cards))], *chips]))
+    alarm = node.has("alarm", cards[0])
+    information = "node type=HBM, sensor type=Memory, event state=multi-bit ECC error"
+    return _fields(
+        [
+            ("Health Status", _status(node, cards[0])),
+            ("Error Code", "80E01809" if alarm else "NA"),
+            ("Error Information", information if alarm else "NA"),
+        ]
+    )
+
+
+def _ecc(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> str:
+    memories = ["DDR"] if FAMILY_OF[node.chip] == "310P" else ["DDR", "HBM"]
+    blocks = [_fields([("NPU ID", board), ("Chip Count", len(cards))], 41)]
+    for card in cards:
+        faulty = (memories[-1], "Double") if node.has("ecc", card) else None
+        counters = [
+            (f"{memory} {bits} Bit {counter}", 3 if (memory, bits) == faulty else 0)
+            for memory in memories
+            for counter in ("Error Count", "Aggregate Total Err Cnt", "Isolated Pages Count")
+            for bits in ("Single", "Double")
+        ]
+        blocks.append(_fields([*counters, ("Chip ID", _chip_id(node, card))], 41))
+    return "\n\n".join(blocks)
