@@ -1,0 +1,169 @@
+"""The table that `npu-smi info` prints, read by its headers."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from npuval_probe.hardware.cards import Card
+from npuval_probe.hardware.tools import clean_lines, parse_number
+
+_BORDER = re.compile(r"\+[-=+]{3,}\+$")
+_LABEL = re.compile(r"(?:npu id|chip id|npu util|process (?:id|name|memory))\S*|\S+")
+_UNIT = re.compile(r" ?\([^()]*\)")
+_SLASH = re.compile(r" ?/ ?")
+_HEALTH = {word.lower(): word for word in ("OK", "Warning", "Alarm", "Critical")}
+_SAME_LABEL = {"npu id": "npu", "chip id": "chip"}
+
+Header = list[list[str]]
+"""The labels in each cell of a line."""
+
+
+def parse_info(text: str) -> list[Card]:
+    """One Card for each chip. Raises ValueError for other text, or a table that was cut short.
+
+    `processes` is None where the process table is absent or does not reach that card.
+    """
+    lines = _first_table(text)
+    split = next((i for i, line in enumerate(lines) if _heads_processes(line)), len(lines))
+    cards = _number(_chip_rows(lines[:split]))
+    if len({card.card for card in cards}) < len(cards):
+        raise ValueError("the npu-smi table lists a card twice")
+    counts, covered = _processes(lines[split:])
+    return [
+        replace(
+            card,
+            processes=counts[card.npu_id, card.chip_id] or (0 if card.npu_id in covered else None),
+        )
+        for card in cards
+    ]
+
+
+def parse_release(text: str) -> str | None:
+    """The release in the table's banner, which is the driver's."""
+    found = re.search(r"npu-smi[ \t]+\S{1,40}[ \t]+Version:[ \t]*([\w.-]+)", text)
+    return found[1] if found else None
+
+
+def _first_table(text: str) -> list[str]:
+    """The rows and borders from the header on, less whatever a log or a quote put before them."""
+    lines: list[str] = []
+    for line in clean_lines(text):
+        line = " ".join(line[:1000].split())
+        if "|" not in line:
+            if lines and (border := _BORDER.search(line)):
+                lines.append(border[0])
+            continue
+        row = line[line.index("|") :]
+        heads_chips = re.match(r"\| ?npu\b.*\bhealth\b", row, re.IGNORECASE)
+        if lines and (heads_chips or "npu-smi" in _cells(row)[0]):
+            break
+        if lines or heads_chips:
+            lines.append(row)
+    if not lines:
+        raise ValueError("this is not the table that `npu-smi info` prints")
+    return lines
+
+
+def _heads_processes(line: str) -> bool:
+    return "process id" in line.lower()
+
+
+def _cells(row: str) -> list[str]:
+    return [cell.strip() for cell in row.strip("|").split("|")]
+
+
+def _header(row: str) -> Header:
+    cells = (_LABEL.findall(_UNIT.sub("", cell.lower())) for cell in _cells(row))
+    return [[_SAME_LABEL.get(label, label) for label in cell] for cell in cells]
+
+
+def _read(header: Header, row: str) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for labels, cell in zip(header, _cells(row)):
+        values = _SLASH.sub("/", cell).split()
+        if labels[-1:] == ["name"]:
+            values[len(labels) - 1 :] = [" ".join(values[len(labels) - 1 :])]
+        if len(values) != len(labels) and any(label.endswith("-usage") for label in labels):
+            # A reading is blank. Only the `used/total` pairs can still be placed, from the right.
+            labels = [label for label in reversed(labels) if label.endswith("-usage")]
+            values = [value for value in reversed(values) if "/" in value]
+        fields.update(zip(labels, values))
+    return fields
+
+
+def _chip_rows(lines: list[str]) -> list[dict[str, str]]:
+    height = next((i for i, line in enumerate(lines) if line.startswith("+")), 0)
+    headers = [_header(line) for line in lines[:height]]
+    rows = [line for line in lines[height:] if line.startswith("|")]
+    if not height or not rows or len(rows) % height or not lines[-1].startswith("+"):
+        raise ValueError("the npu-smi table is cut short")
+    chips = []
+    for start in range(0, len(rows), height):
+        fields: dict[str, str] = {}
+        for header, row in zip(headers, rows[start : start + height]):
+            if not row.endswith("|") or len(_cells(row)) != len(header):
+                raise ValueError(f"this row does not fit the npu-smi table: {row[:100]}")
+            fields.update(_read(header, row))
+        health = fields.get("health", "")
+        if parse_number(fields.get("npu")) is None or ":" in health or not fields.get("name"):
+            raise ValueError(f"this row does not fit the npu-smi table: {rows[start][:100]}")
+        chips.append(fields)
+    return chips
+
+
+def _number(chips: list[dict[str, str]]) -> list[Card]:
+    # Without a Phy-ID (300I Duo), chips are numbered as A3 numbers its own. The Device column
+    # will not do: it is counted afresh when a card is missing or hidden.
+    last_chip = max(parse_number(fields.get("chip")) or 0 for fields in chips)
+    chips_per_card = 1 << last_chip.bit_length()
+    return [_card(fields, chips_per_card) for fields in chips]
+
+
+def _card(fields: dict[str, str], chips_per_card: int) -> Card:
+    npu_id, chip_id = int(fields["npu"]), parse_number(fields.get("chip")) or 0
+    physical = parse_number(fields.get("phy-id"))
+    used, total = _memory(fields)
+    health, bus_id = fields.get("health", "unknown"), fields.get("bus-id", "")
+    degrees = re.fullmatch(r"(-?[0-9]{1,9})(\.[0-9]*)?", fields.get("temp", ""))
+    return Card(
+        card=npu_id * chips_per_card + chip_id if physical is None else physical,
+        npu_id=npu_id,
+        chip_id=chip_id,
+        chip=fields["name"],
+        health=_HEALTH.get(health.lower(), health),
+        memory_total_mb=total,
+        memory_used_mb=used,
+        temperature_c=int(degrees[1]) if degrees else None,
+        bus_id=bus_id if re.fullmatch(r"[0-9A-Fa-f:]+\.[0-7]", bus_id) else None,
+    )
+
+
+def _memory(fields: dict[str, str]) -> tuple[int | None, int | None]:
+    """Used and total MB of the memory that tensors live in: HBM, where the chip has any."""
+    for label in ("hbm-usage", "memory-usage", "ddr-usage"):
+        if label in fields and fields[label] != "0/0":
+            used, _, total = fields[label].partition("/")
+            return parse_number(used), parse_number(total)
+    return None, None
+
+
+def _processes(lines: list[str]) -> tuple[Counter[tuple[int, int]], set[int]]:
+    """The processes on each (NPU, chip), and the NPUs whose part of the table is complete."""
+    counts: Counter[tuple[int, int]] = Counter()
+    covered: set[int] = set()
+    seen: set[int] = set()
+    header = _header(lines[0]) if lines else []
+    for line in lines[1:]:
+        if line.startswith("+="):
+            covered |= seen
+        elif idle := re.search(r"no running process\w* found in npu (\d{1,9}) ?\|", line.lower()):
+            covered.add(int(idle[1]))
+        elif line.startswith("|"):
+            fields = _read(header, line)
+            npu_id = parse_number(fields.get("npu"))
+            if npu_id is not None and "process id" in fields:
+                counts[npu_id, parse_number(fields.get("chip")) or 0] += 1
+                seen.add(npu_id)
+    return counts, covered
