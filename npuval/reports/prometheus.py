@@ -1,0 +1,136 @@
+"""A run as Prometheus metrics, for node_exporter's textfile collector or a Pushgateway."""
+
+import base64
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from prometheus_client import CollectorRegistry, push_to_gateway, write_to_textfile
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import default_handler
+from prometheus_client.registry import Collector
+
+from npuval.config.outputs import PrometheusSettings
+from npuval.models import NodeReport, Outcome, RunReport, Status
+from npuval.reports import words
+from npuval.reports.ranking import SEVERITIES
+from npuval.time_limit import within
+
+
+def publish(
+    report: RunReport, settings: PrometheusSettings, last_complete_run: datetime | None
+) -> None:
+    """Replace the last run's metrics. A target that fails is noted in `report.problems`."""
+    registry = CollectorRegistry()
+    registry.register(_RunMetrics(report, last_complete_run))
+    targets: dict[str, Callable[[], None]] = {}
+    if settings.textfile:
+        targets[str(settings.textfile)] = partial(_write, settings.textfile, registry)
+    if settings.pushgateway:
+        targets["the Pushgateway"] = partial(_push, settings.pushgateway, settings, registry)
+    for name, send in targets.items():
+        try:
+            within(settings.timeout_seconds, send)
+        except Exception as error:  # urllib raises more kinds than OSError.
+            why = words.line(getattr(error, "strerror", None) or error, 200)
+            report.problems.append(f"Prometheus metrics did not reach {name}: {why}")
+
+
+def _write(path: Path, registry: CollectorRegistry) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_to_textfile(str(path), registry)  # Writes beside it, then renames.
+
+
+def _push(address: str, settings: PrometheusSettings, registry: CollectorRegistry) -> None:
+    url = urlsplit(address)
+    login = []
+    if url.username:
+        secret = unquote(f"{url.username}:{url.password or ''}").encode()
+        login.append(("Authorization", f"Basic {base64.b64encode(secret).decode()}"))
+
+    def handler(
+        url: str, method: str, timeout: float | None, headers: list[tuple[str, str]], data: bytes
+    ) -> Callable[[], None]:
+        return default_handler(url, method, timeout, headers + login, data)
+
+    gateway = re.sub(r"(?<=://)[^/]*@", "", address)
+    push_to_gateway(
+        gateway, settings.job, registry, timeout=settings.timeout_seconds, handler=handler
+    )
+
+
+class _RunMetrics(Collector):
+    def __init__(self, report: RunReport, last_complete_run: datetime | None) -> None:
+        self._report = report
+        self._last_complete_run = last_complete_run
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        yield from self._run()
+        yield from self._findings()
+        yield from self._nodes()
+
+    def _run(self) -> Iterator[GaugeMetricFamily]:
+        report = self._report
+        yield GaugeMetricFamily(
+            "npuval_last_complete_run_timestamp_seconds",
+            "When the last complete run started; 0 if there has been none.",
+            self._last_complete_run.timestamp() if self._last_complete_run else 0,
+        )
+        yield GaugeMetricFamily(
+            "npuval_last_run_timestamp_seconds",
+            "When the last run started.",
+            report.started_at.timestamp(),
+        )
+        if report.finished_at:
+            seconds = (report.finished_at - report.started_at).total_seconds()
+            yield GaugeMetricFamily(
+                "npuval_last_run_duration_seconds", "How long the last run took.", seconds
+            )
+        yield GaugeMetricFamily(
+            "npuval_last_run_problems",
+            "Troubles of npuval's own in the last run, such as storage being down.",
+            len(report.problems),
+        )
+
+    def _findings(self) -> Iterator[GaugeMetricFamily]:
+        report = self._report
+        family = GaugeMetricFamily(
+            "npuval_open_findings",
+            "Open findings that are not muted.",
+            labels=["kind", "simulated"],
+        )
+        found = Counter(
+            (f.kind, f.simulated) for f in report.findings if f.state != "recovered" and not f.muted
+        )
+        for simulated in sorted({item.simulated for item in (*report.nodes, *report.findings)}):
+            for kind in SEVERITIES:
+                family.add_metric([kind, str(simulated).lower()], found[kind, simulated])
+        yield family
+
+    def _nodes(self) -> Iterator[GaugeMetricFamily]:
+        def family(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(
+                f"npuval_node_{name}", text, labels=["node", "simulated", *labels]
+            )
+
+        status = family("status", "1 for the node's status, 0 for the others.", "status")
+        results = family("results", "The node's results by outcome.", "outcome")
+        cards = family("cards", "Cards that the node has.")
+        # A Pushgateway refuses the whole push if one series is there twice.
+        for labels, node in {_labels(node): node for node in self._report.nodes}.items():
+            for each in Status:
+                status.add_metric([*labels, each.value], node.status is each)
+            counts = node.count()
+            for outcome in Outcome:
+                results.add_metric([*labels, outcome.value], counts[outcome])
+            if node.status is not Status.UNREACHABLE:
+                cards.add_metric(labels, node.hardware.devices)
+        yield from (status, results, cards)
+
+
+def _labels(node: NodeReport) -> tuple[str, str]:
+    return words.line(node.name), str(node.simulated).lower()
