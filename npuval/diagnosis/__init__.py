@@ -1,0 +1,7 @@
+"""From an error's text to its cause, the line that shows it, and what to do."""
+
+from npuval.diagnosis.advice import CAUSES, advice_for
+from npuval.diagnosis.log_files import diagnose_file, diagnose_stream
+from npuval.diagnosis.scan import Diagnosis, diagnose
+
+__all__ = ["CAUSES", "Diagnosis", "advice_for", "diagnose", "diagnose_file", "diagnose_stream"]

@@ -1,0 +1,34 @@
+"""What to tell the operator for each cause. docs/causes.md has the long form."""
+
+_ADVICE = {
+    "environment": "Source CANN's set_env.sh (the node's `setup`), mount the driver into the "
+    "container, and install the kernels package for this chip.",
+    "version-mismatch": "Install torch, torch_npu and CANN releases that belong together: "
+    "torch_npu's version starts with torch's, and each release names its CANN.",
+    "driver": "The driver cannot be reached. Try `npu-smi info` on the host, and check that "
+    "/dev/davinci* exists, is open to this user and is passed to the container.",
+    "device-busy": "Another job or container holds the card. Find it with `npu-smi info` on the "
+    "host; after a job ends, wait 10 s before starting the next.",
+    "out-of-memory": "The card's memory is full. `npu-smi info` on the host shows who holds it; "
+    "if nobody else does, the job needs too much.",
+    "port-in-use": "Another job on this host has the port. Wait for it, or give each job its own "
+    "MASTER_PORT, HCCL_IF_BASE_PORT and HCCL_NPU_SOCKET_PORT_RANGE.",
+    "collective-timeout": "Look at the peers: the rank that reports this is the one left waiting. "
+    "Find the rank that failed first or never arrived, and read its log.",
+    "network": "A card's network port is down or losing packets. Check `hccn_tool -i CARD -link "
+    "-g` on both ends, then the cable, the optical module and the switch port.",
+    "hardware-memory": "The card's memory is faulty. Take the card out of service, and give the "
+    "vendor the output of `npu-smi info -t ecc -i NPU`.",
+    "hardware-link": "Check the link between the cards: `npuval check --only bandwidth` tries "
+    "every pair. If the same pair fails again, take the node out of service.",
+    "kernel-fault": "An operator failed on the card, through hardware or software. Repeat the work "
+    "on another card: if only this card fails, take it out of service.",
+    "unknown": "No known cause was found. Read the last lines of the log, and CANN's own log in "
+    "~/ascend/log.",
+}
+CAUSES = tuple(_ADVICE)
+
+
+def advice_for(cause: str) -> str:
+    """General advice. A label from another release's report gets that for `unknown`."""
+    return _ADVICE.get(cause, _ADVICE["unknown"])
