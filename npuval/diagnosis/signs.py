@@ -100,7 +100,7 @@ _SOFTWARE = (
         "environment",
         Weight.STALL,
         "cannot open shared object",
-        _LIBRARY % r"[\w+-]{1,60}",
+        r"(?:ImportError|OSError|shared libraries): " + _LIBRARY % r"[\w+-]{1,60}",
         "{name} cannot be found. Install it, or source the set_env.sh that puts it on the path.",
     ),
     _text(
@@ -132,6 +132,7 @@ _SOFTWARE = (
         _KERNELS,
     ),
     _text("environment", Weight.SYMPTOM, "Parse dynamic kernel config fail", advice=_KERNELS),
+    _text("environment", Weight.SYMPTOM, "does not has any binary", advice=_KERNELS),
     _text(
         "environment",
         Weight.CAUSE,
@@ -151,7 +152,7 @@ _SOFTWARE = (
         "environment",
         Weight.STALL,
         "107001",
-        "There is no card of that index. Check ASCEND_RT_VISIBLE_DEVICES and the container's cards.",
+        "There is no card of that index. Check ASCEND_RT_VISIBLE_DEVICES, which renumbers them.",
     ),
     _messages("environment", Weight.CAUSE, "EI0001", "Mend the HCCL variable that the line names."),
     _text(

@@ -46,6 +46,11 @@ def full_name(name: str) -> str:
     return "Ascend" + _SPELLINGS.get(short, short.upper().replace("VIR", "vir"))
 
 
+def short_name(name: str) -> str:
+    """The name as a config gives it: `910B3`, or `A3` where npu-smi tells no more."""
+    return "A3" if _short(name) == "910" else full_name(name).removeprefix("Ascend")
+
+
 def same_chip(expected: str, found: str) -> bool:
     """Whether `found` can be the `expected` chip. A family's name matches its members."""
     wanted, have = _short(expected), _short(found)

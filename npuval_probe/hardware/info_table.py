@@ -12,6 +12,7 @@ from npuval_probe.hardware.tools import clean_lines, parse_number
 _BORDER = re.compile(r"\+[-=+]{3,}\+$")
 _LABEL = re.compile(r"(?:npu id|chip id|npu util|process (?:id|name|memory))\S*|\S+")
 _UNIT = re.compile(r" ?\([^()]*\)")
+_NO_PROCESSES = re.compile(r"no running process\w* found in npu (\d{1,9}) ?\|", re.IGNORECASE)
 _SLASH = re.compile(r" ?/ ?")
 _HEALTH = {word.lower(): word for word in ("OK", "Warning", "Alarm", "Critical")}
 _SAME_LABEL = {"npu id": "npu", "chip id": "chip"}
@@ -158,7 +159,7 @@ def _processes(lines: list[str]) -> tuple[Counter[tuple[int, int]], set[int]]:
     for line in lines[1:]:
         if line.startswith("+="):
             covered |= seen
-        elif idle := re.search(r"no running process\w* found in npu (\d{1,9}) ?\|", line.lower()):
+        elif idle := _NO_PROCESSES.search(line):
             covered.add(int(idle[1]))
         elif line.startswith("|"):
             fields = _read(header, line)

@@ -16,7 +16,9 @@ TIMEOUT_SECONDS = 25.0
 MAX_OUTPUT_BYTES = 1 << 20
 
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)|[\x00-\x08\x0e-\x1f\x7f\ufeff]")
-_UNSUPPORTED = re.compile(r"not\s+support|unsupported|n't support", re.IGNORECASE)
+_UNSUPPORTED = re.compile(
+    r"not support|unsupported|n't support|not permitted|permission|\broot user", re.IGNORECASE
+)
 _TELLING = re.compile(r"-8\d{3}\b|dcmi|error|fail|denied|invalid", re.IGNORECASE)
 
 
@@ -29,14 +31,15 @@ class ToolMissing(ToolError):
 
 
 class ToolUnsupported(ToolError):
-    """This chip or driver does not know the query."""
+    """This chip or driver does not know the query, or answers it only for root."""
 
 
 def find_tool(name: str) -> str:
     folders = os.pathsep.join([os.environ.get("PATH", os.defpath), *INSTALL_FOLDERS])
     path = shutil.which(name, path=folders)
     if path is None:
-        raise ToolMissing(f"{name} is not installed")
+        forbidden = shutil.which(name, os.F_OK, folders)
+        raise ToolMissing(f"{name} is not {'open to this user' if forbidden else 'installed'}")
     return path
 
 

@@ -1,0 +1,162 @@
+"""`npuval init`"""
+
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from npuval.errors import UsageError, near_miss
+from npuval_cli.options import Json
+from npuval_cli.output import print_json, say, warn
+
+if TYPE_CHECKING:
+    from npuval.config import Node
+    from npuval.config_template import NodeGroup
+    from npuval.host_lists import Hosts
+
+MOST_CARDS = 16
+"""More slots than this are CPU cores, or the number after the colon was an SSH port."""
+NODES_AT_ONCE = 32
+
+
+def init(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A range, a hostfile or an HCCL rank table.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write.")] = Path(
+        "npuval.toml"
+    ),
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
+    discover: Annotated[
+        bool, typer.Option("--discover", help="Ask the nodes, and expect what most of them have.")
+    ] = False,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The training interpreter on the nodes.")
+    ] = None,
+    setup: Annotated[
+        str | None, typer.Option(metavar="PATH", help="CANN's set_env.sh on the nodes.")
+    ] = None,
+    launcher: Annotated[
+        str, typer.Option(metavar="HOW", help="ssh, srun, local, or a command with {name} in it.")
+    ] = "ssh",
+    chip: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The chip to expect, or its family.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a commented npuval.toml for a list of nodes.
+
+    \b
+    Examples:
+      npuval init 'npu[01-16]' --chip 910B3
+      npuval init hostfile --python /opt/train/bin/python --discover
+      npuval init rank_table.json --launcher 'docker exec -i {name}'
+    """
+    from npuval.config import Node
+    from npuval.config.loading import validate
+    from npuval.config_template import render_config
+    from npuval.host_lists import read_hosts
+
+    hosts = read_hosts(source)
+    _check_destination(out, source, force)
+    given = {"launcher": _launcher(launcher), "python": python, "setup": setup}
+    defaults = {key: value for key, value in given.items() if value}
+    template = validate(Node, {**defaults, "name": ""}, "")
+    groups, notes = _groups(hosts, _chip(chip) if chip else None)
+    if discover:
+        groups, differences = _discover(groups, template)
+        notes += differences
+    _write(out, render_config(groups, defaults))
+    if as_json:
+        print_json({"path": str(out.absolute()), "nodes": list(hosts), "notes": notes})
+        return
+    for note in notes:
+        warn(note)
+    nodes = f"{len(hosts):,} nodes" if len(hosts) > 1 else f"one node, named {next(iter(hosts))}"
+    say(f"Wrote {out} for {nodes}.")
+    config = "" if out == Path("npuval.toml") else f" --config {shlex.quote(str(out))}"
+    check = "" if python and setup else "set `python` and `setup` in it, then "
+    say(f"Next: {check}npuval run --level quick{config}")
+
+
+def _check_destination(out: Path, source: str, force: bool) -> None:
+    """Before any node is asked, which can take minutes."""
+    if not os.path.isdir(out.parent):
+        raise UsageError(f"{out.parent}: no such folder")
+    if os.path.exists(out) and not os.path.isfile(out):
+        raise UsageError(f"{out} is not a file; give --out a file's name")
+    if os.path.exists(out) and os.path.exists(source) and out.samefile(source):
+        raise UsageError(f"{out} is the list of nodes itself; choose another --out")
+    if os.path.lexists(out) and not force:
+        raise UsageError(f"{out} exists already; replace it with --force, or choose --out FILE")
+
+
+def _launcher(text: str) -> str | list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"--launcher: {str(error).lower()}") from None
+    return words[0].lower() if len(words) == 1 and "/" not in text else words
+
+
+def _chip(name: str) -> str:
+    from npuval_probe.hardware.chips import CHIP_NAMES, FAMILIES, family, short_name
+
+    known, short = (*CHIP_NAMES, *FAMILIES), short_name(name)
+    if short not in known and family(name) != "950":  # The 950s are still gaining names.
+        hint = near_miss(short, known) or f"; the families are {', '.join(FAMILIES)}"
+        raise UsageError(f"--chip: unknown chip {name!r}{hint}")
+    return short
+
+
+def _groups(hosts: "Hosts", chip: str | None) -> "tuple[list[NodeGroup], list[str]]":
+    from npuval.config_template import NodeGroup
+
+    names_with: dict[int | None, list[str]] = {}
+    for name, slots in hosts.items():
+        names_with.setdefault(slots if slots and slots <= MOST_CARDS else None, []).append(name)
+    odd = sorted({slots for slots in hosts.values() if slots and slots > MOST_CARDS})
+    notes = [f"{slots} slots are too many to be cards, so that is not expected" for slots in odd]
+    return [NodeGroup(names, chip, cards) for cards, names in names_with.items()], notes
+
+
+def _discover(groups: "list[NodeGroup]", template: "Node") -> "tuple[list[NodeGroup], list[str]]":
+    from concurrent.futures import ThreadPoolExecutor
+
+    from npuval.discovery import describe
+    from npuval.majority import fill_from_majority
+    from npuval.models import NodeReport, Status
+
+    refusals: list[UsageError] = []
+
+    def ask(name: str) -> NodeReport:
+        try:
+            return describe(template.model_copy(update={"name": name}))
+        except UsageError as error:
+            refusals.append(error)
+            return NodeReport(name=name, status=Status.UNREACHABLE, reason=str(error))
+
+    names = [name for group in groups for name in group.names]
+    warn(f"Asking {len(names):,} node{'s' * (len(names) > 1)}...")
+    with ThreadPoolExecutor(NODES_AT_ONCE) as pool:
+        reports = dict(zip(names, pool.map(ask, names), strict=True))
+    if len(refusals) == len(names):  # Then the mistake is in the flags, not on a node.
+        raise refusals[0]
+    filled = [fill_from_majority(group, [reports[n] for n in group.names]) for group in groups]
+    return [group for group, _ in filled], [note for _, notes in filled for note in notes]
+
+
+def _write(out: Path, text: str) -> None:
+    """A full disk leaves the old file as it was."""
+    target = Path(os.path.realpath(out))
+    draft = target.with_name(f".npuval-{os.getpid()}.toml")
+    try:
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"{out}: {(error.strerror or str(error)).lower()}") from None
