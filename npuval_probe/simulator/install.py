@@ -21,6 +21,7 @@ from npuval_probe.simulator.package import become_torch_npu
 
 become_torch_npu(sys.modules[__name__])
 """
+_TESTING_SHIM = "from npuval_probe.simulator.testing import *\n"
 
 # A tool runs before every check, so it is a shell script that only prints prepared text.
 _TOOL = """\
@@ -39,6 +40,8 @@ def install(simulation: Simulation, folder: str, base: Mapping[str, str]) -> dic
     home = Path(folder)
     root = str(Path(__file__).resolve().parents[2])
     _write(home / "python/torch_npu/__init__.py", _SHIM.format(root=root))
+    for name in ("__init__", "testcase", "common_utils", "common_distributed"):
+        _write(home / f"python/torch_npu/testing/{name}.py", _TESTING_SHIM)
     for name, answers in [
         ("npu-smi", tools.npu_smi(simulation)),
         ("hccn_tool", tools.hccn_tool(simulation)),
@@ -54,6 +57,8 @@ def install(simulation: Simulation, folder: str, base: Mapping[str, str]) -> dic
         "PATH": _first(home / "bin", base.get("PATH", os.defpath)),
         "PYTHONPATH": _first(home / "python", base.get("PYTHONPATH", "")),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        # Every card's work runs on the host, where spinning thread pools would starve each other.
+        "OMP_NUM_THREADS": "1",
         "ASCEND_HOME_PATH": str(toolkit),
     }
 

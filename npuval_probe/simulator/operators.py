@@ -1,0 +1,219 @@
+"""torch's operators on simulated cards: each runs its CPU kernel on the same memory."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any, Callable
+
+import torch
+
+from npuval_probe.simulator import copies, memory, runtime, speeds
+from npuval_probe.simulator.memory import CPU_KERNEL, Tensor
+from npuval_probe.simulator.streams import current_stream
+
+_VIEWS = (
+    "as_strided.default",
+    "view.default",
+    "_reshape_alias.default",
+    "unfold.default",
+    "view_as_real.default",
+    "view_as_complex.default",
+    "is_set_to.default",
+    "set_.source_Storage",
+    "set_.source_Storage_storage_offset",
+    "set_.source_Tensor",
+)
+_MATMULS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
+"""With the position of the left matrix."""
+_BAD_MATMUL_PERIOD = 1_000_000
+
+_libraries: list[Any] = []
+"""A library takes its kernels with it when it is collected."""
+_elements_multiplied: collections.Counter[int] = collections.Counter()
+
+
+def register() -> None:
+    aten, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend([aten, rest])
+    rest.fallback(_run, "PrivateUse1")
+    kernels: dict[str, Callable[..., Any]] = {
+        "empty.memory_format": _empty,
+        "empty_strided": _empty_strided,
+        "resize_": _resize,
+        "_copy_from": copies.copy_from,
+    }
+    for name in _VIEWS:
+        packet, overload = name.split(".")
+        view = getattr(getattr(torch.ops.aten, packet), overload)
+        kernels[name.removesuffix(".default")] = functools.partial(view.redispatch, CPU_KERNEL)
+    for name, kernel in kernels.items():
+        aten.impl(name, kernel, "PrivateUse1")
+    # A backend written in Python cannot give torch a pinned allocator.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        aten.impl("_pin_memory", copies.pinned_copy, "CPU")
+        aten.impl("is_pinned", copies.is_pinned, "CPU")
+        for name in ("empty.memory_format", "empty_strided"):
+            original = torch.library.get_kernel(f"aten::{name}", "CPU")
+            aten.impl(name, functools.partial(_empty_on_host, original), "CPU", with_keyset=True)
+
+
+def _empty_on_host(original: Any, keys: Any, *args: Any, **options: Any) -> Tensor:
+    pinned = options.pop("pin_memory", None)
+    tensor = original.call_boxed(keys, *args, **options)
+    return copies.pin(tensor) if pinned else tensor
+
+
+def _empty(
+    shape: Any, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
+) -> Tensor:
+    layout = torch.empty(shape, dtype=dtype, device="meta", memory_format=memory_format)
+    return memory.empty_like(layout, device)
+
+
+def _empty_strided(
+    shape: Any, strides: Any, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
+    return memory.empty_strided(shape, strides, dtype or torch.get_default_dtype(), device)
+
+
+def _resize(tensor: Tensor, shape: Any, memory_format: Any = None) -> Tensor:
+    layout = torch.empty(shape, dtype=tensor.dtype, device="meta", memory_format=memory_format)
+    if tensor.shape == layout.shape and memory_format is None:
+        return tensor
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+    needed = (offset + layout.numel()) * tensor.element_size()
+    if needed > storage.nbytes():
+        larger, kept = memory.allocate(tensor.device, needed), storage.nbytes()
+        current_stream(tensor.device).lane.drain()
+        memory.on_host(larger)[:kept] = memory.block_of(tensor).bytes[:kept]
+        storage = larger.untyped_storage()
+    set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+    set_storage.redispatch(CPU_KERNEL, tensor, storage, offset, layout.shape, layout.stride())
+    return tensor
+
+
+def _run(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Queue an operator that only fills its arguments; wait for one that returns news."""
+    schema = operator._schema
+    given = {**dict(zip((argument.name for argument in schema.arguments), args)), **kwargs}
+    writes = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    written = list(_tensors([given.get(name) for name in writes]))
+    tensors = list(_tensors(list(given.values())))
+    index = runtime.use(_common_device(schema.name, tensors, given.get("device")))
+    host_args = _map(_to_host, args)
+    host_kwargs = {name: _map(_to_host, value) for name, value in kwargs.items()}
+    blocks = [memory.block_of(tensor) for tensor in written]
+
+    if schema.name in _MATMULS:
+        left, right = host_args[_MATMULS[schema.name] :][:2]
+        seconds = _matmul_seconds(index, left, right)
+        kernel = functools.partial(_multiply, operator, index)
+    else:
+        seconds = speeds.on_card(index, sum(t.numel() * t.element_size() for t in tensors))
+        kernel = operator
+
+    def work() -> Any:
+        result = kernel(*host_args, **host_kwargs)
+        for block in blocks:
+            block.settle()
+        return result
+
+    lane = current_stream(index).lane
+    outputs = [given[name] for name in writes]
+    only_fills = writes and all(result.alias_info for result in schema.returns)
+    if only_fills and all(tensor.numel() for tensor in written):
+        # A queued random operator would race with manual_seed.
+        random = torch.Tag.nondeterministic_seeded in operator.tags
+        (lane.run if random else lane.submit)(work, seconds)
+    elif only_fills:
+        # An empty `out` is to be resized, which the card's memory under a CPU tensor cannot be.
+        grown = {
+            name: torch.empty(0, dtype=given[name].dtype, device="cpu")
+            for name in writes
+            if name in kwargs
+        }
+        host_kwargs.update(grown)
+        lane.run(work, seconds)
+        for name, host in grown.items():
+            _fill(_resize(given[name], host.shape), host)
+    else:
+        return _map(functools.partial(_to_card, index), lane.run(work, seconds))
+    if not schema.returns:
+        return None
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _common_device(name: str, tensors: list[Tensor], asked: Any) -> Any:
+    takes_host_indices = "index" in name
+    devices = {
+        tensor.device
+        for tensor in tensors
+        if tensor.device.type == "npu" or (tensor.dim() and not takes_host_indices)
+    }
+    if len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {found}")
+    return devices.pop() if devices else asked
+
+
+def _matmul_seconds(index: int, left: Tensor, right: Tensor) -> float:
+    if left.dtype == torch.bfloat16 and not runtime.node().family.bfloat16:
+        runtime.fail("aclnnMatmul", 161002, "EZ1001: this chip does not implement DT_BFLOAT16")
+    return speeds.matmul(index, 2 * left.numel() * right.shape[-1], left.element_size())
+
+
+def _multiply(operator: Any, index: int, *args: Any, **kwargs: Any) -> Tensor:
+    out = kwargs.get("out")
+    if out is not None and out.element_size() == 2 and out.is_floating_point():
+        # The card accumulates in fp32 too, and most CPUs are very slow at half precision.
+        wide = {**kwargs, "out": torch.empty(out.shape, dtype=torch.float32, device="cpu")}
+        product = operator(*(matrix.float() for matrix in args), **wide)
+        product = out.resize_(product.shape).copy_(product)
+    else:
+        product = operator(*args, **kwargs)
+    if runtime.has("bad-matmul", index):
+        first = (-_elements_multiplied[index] - 1) % _BAD_MATMUL_PERIOD
+        _elements_multiplied[index] += product.numel()
+        for position in range(first, product.numel(), _BAD_MATMUL_PERIOD):
+            memory.damage(product, position)
+    return product
+
+
+def _to_host(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        # The caller may change a host tensor while the operator is still in the queue.
+        return memory.on_host(value) if value.device.type == "npu" else value.detach().clone()
+    if isinstance(value, torch.device) and value.type == "npu":
+        return torch.device("cpu")
+    return value
+
+
+def _to_card(index: int, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return _fill(memory.empty_like(torch.empty_like(value, device="meta"), index), value)
+
+
+def _fill(tensor: Tensor, host: Tensor) -> Tensor:
+    memory.on_host(tensor).copy_(host)
+    memory.block_of(tensor).settle()
+    return tensor
+
+
+def _map(convert: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        items = [_map(convert, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return convert(value)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _tensors(item)
+    elif isinstance(value, torch.Tensor):
+        yield value
