@@ -60,11 +60,11 @@ People = Annotated[
 class Mentions(Section):
     """Whom a new finding pings. Each list also hears of everything more severe."""
 
-    critical: People = []
+    critical: People = Field(default_factory=list)
     """Failures, a crashed run, a missed night."""
-    warning: People = []
+    warning: People = Field(default_factory=list)
     """Slowdowns, outliers, drift, flaky checks."""
-    notice: People = []
+    notice: People = Field(default_factory=list)
     """Lost coverage, unreachable nodes."""
 
 

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from npuval.models import NodeReport, Outcome, RunReport, Status
-from npuval.reports.ranking import worst_nodes
+from npuval.reports.ranking import is_slow, worst_nodes
 
 MAX_GROUPS = 30
 FOLD_ABOVE_NODES = 32
@@ -27,7 +27,7 @@ class Mark(Enum):
         return self.name.lower()
 
 
-_MARKS = {o: Mark.FAILED if o.is_failure else Mark[o.name] for o in Outcome}
+MARKS = {o: Mark.FAILED if o.is_failure else Mark[o.name] for o in Outcome}
 
 
 class Cell(NamedTuple):
@@ -56,7 +56,7 @@ def group_of(check: str) -> str:
 def heat_map(report: RunReport) -> HeatMap:
     slow: dict[str, set[str]] = defaultdict(set)
     for finding in report.findings:
-        if finding.kind in ("slowdown", "outlier", "drift") and finding.state != "recovered":
+        if is_slow(finding):
             groups = {group_of(check) for check in [finding.check, *finding.checks] if check}
             for name in finding.nodes:
                 slow[name] |= groups
@@ -77,7 +77,7 @@ def heat_map(report: RunReport) -> HeatMap:
 def _marks(node: NodeReport, slow_groups: set[str]) -> dict[str, Counter[Mark]]:
     marks: dict[str, Counter[Mark]] = defaultdict(Counter)
     for (check, outcome), times in Counter((r.check, r.outcome) for r in node.results).items():
-        marks[group_of(check)][_MARKS[outcome]] += times
+        marks[group_of(check)][MARKS[outcome]] += times
     for group in slow_groups & marks.keys():
         marks[group][Mark.SLOW] += 1
     return marks

@@ -3,8 +3,9 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from npuval.models import Finding, NodeReport, Outcome, Result, RunReport, Status
+from npuval.models import NodeReport, Outcome, Result, RunReport, Status
 from npuval.reports import words
+from npuval.reports.ranking import is_slow
 
 _TAGS = {
     Outcome.FAILED: "failure",
@@ -48,7 +49,7 @@ def _add_node(root: Element, node: NodeReport, report: RunReport) -> None:
             _add(properties, "property", name=key, value=value)
     for result in node.results:
         _add_result(suite, name, result)
-    slow = [f for f in report.findings if _is_slow(f) and node.name in f.nodes]
+    slow = [f for f in report.findings if is_slow(f) and node.name in f.nodes]
     for finding in slow if node.status.is_wrong else []:
         case = _add(suite, "testcase", classname=name, name=f"{finding.kind} {finding.check}")
         _add(case, "failure", message=finding.summary, type=finding.kind)
@@ -57,10 +58,6 @@ def _add_node(root: Element, node: NodeReport, report: RunReport) -> None:
         case = _add(suite, "testcase", classname=name, name="node")
         tag = "skipped" if node.status is Status.BUSY else "error"
         _add(case, tag, message=": ".join(filter(None, [node.status, node.reason])))
-
-
-def _is_slow(finding: Finding) -> bool:
-    return finding.kind in ("slowdown", "outlier", "drift") and finding.state != "recovered"
 
 
 def _add_result(suite: Element, node: str, result: Result) -> None:

@@ -77,9 +77,7 @@ def node_rows(node: NodeReport) -> list[dict[str, str | float]]:
             "cards": words.result_place(result),
             "outcome": result.outcome.value + (" (simulated)" if node.simulated else ""),
             "reason": words.line(result.reason),
-            "measured": words.line(
-                ", ".join(f"{m.name} {words.number(m.value)} {m.unit}" for m in result.metrics)
-            ),
+            "measured": words.readings(result),
             "seconds": round(result.seconds, 2),
         }
         for result in _worst_first(node)

@@ -20,6 +20,11 @@ SEVERITIES: dict[FindingKind, Severity] = {
 _KINDS, _STATUSES = list(SEVERITIES), list(Status)
 
 
+def is_slow(finding: Finding) -> bool:
+    """Whether it is an open finding about performance."""
+    return finding.kind in ("slowdown", "outlier", "drift") and finding.state != "recovered"
+
+
 def worst_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Open before muted before recovered; then by kind, news first, the widest first."""
     return sorted(

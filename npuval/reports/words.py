@@ -130,6 +130,10 @@ def result_place(result: Result) -> str:
     return line(f"{name_cards(result.devices)} {peers}", 160)
 
 
+def readings(result: Result) -> str:
+    return line(", ".join(f"{m.name} {number(m.value)} {m.unit}".strip() for m in result.metrics))
+
+
 def place(finding: Finding) -> str:
     """Such as `npu03 card 5`, or `200 nodes: npu[001-200]`."""
     nodes = node_range(finding.nodes) if finding.nodes else "the cluster"

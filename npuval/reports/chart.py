@@ -1,0 +1,76 @@
+"""Where to draw a metric's history."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from npuval.history import Point
+from npuval.reports import words
+
+MAX_CHANGES = 3
+
+
+class Band(NamedTuple):
+    low: float
+    level: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    width: ClassVar[int] = 420
+    height: ClassVar[int] = 150
+    left: ClassVar[int] = 44
+    right: ClassVar[int] = 372
+    bottom: ClassVar[int] = 132
+
+    points: list[tuple[float, float]]
+    ticks: list[tuple[float, str]]
+    band: tuple[float, ...] | None
+    changes: list[tuple[float, float, str]]
+    last_value: str
+    first_day: str
+    last_day: str
+    caption: str
+    description: str
+
+
+def draw(readings: Sequence[Point], band: Band | None, caption: str) -> Chart:
+    """`readings`, oldest first, are spaced evenly: one step is one run."""
+    changes = [
+        (index, words.line(", ".join(f"{k} {new}" for k, (_, new) in reading.changed.items()), 30))
+        for index, reading in enumerate(readings)
+        if reading.changed and index
+    ][-MAX_CHANGES:]
+    values = [reading.value for reading in readings]
+    low, high = min([*values, *(band or ())]), max([*values, *(band or ())])
+    margin = (high - low) * 0.08 or abs(high) * 0.05 or 1
+    top = 6 + 12 * len(changes)
+
+    def x(index: float) -> float:
+        share = index / (len(readings) - 1) if len(readings) > 1 else 1
+        return round(Chart.left + share * (Chart.right - Chart.left), 1)
+
+    def y(value: float) -> float:
+        share = (value - low + margin) / (high - low + 2 * margin)
+        return round(Chart.bottom - share * (Chart.bottom - top), 1)
+
+    levels = [*([band.level] if band else []), low, high]
+    ticks: list[tuple[float, str]] = []
+    for level in levels:
+        if all(abs(y(level) - taken) > 13 for taken, _ in ticks):
+            ticks.append((y(level), words.number(level)))
+    first, last = words.number(values[0]), words.number(values[-1])
+    return Chart(
+        points=[(x(index), y(value)) for index, value in enumerate(values)],
+        ticks=ticks,
+        band=tuple(map(y, band)) if band else None,
+        changes=[
+            (x(index - 0.5), 11 + 12 * row, text) for row, (index, text) in enumerate(changes)
+        ],
+        last_value=last,
+        first_day=words.moment(readings[0].time)[:10] if len(readings) > 1 else "",
+        last_day=words.moment(readings[-1].time)[:10],
+        caption=caption,
+        description=f"{caption} From {first} to {last} in {words.count(len(values), 'run')}.",
+    )

@@ -1,0 +1,63 @@
+"""What the page takes from history: a chart for each suspect metric, and the repeat offenders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from npuval.history import History, HistoryError, Offender
+from npuval.models import Finding, RunReport, name_cards
+from npuval.reports import words
+from npuval.reports.chart import Band, Chart, draw
+
+MAX_CHARTS = 40
+"""Each costs reading 90 nights of one node."""
+MAX_OFFENDERS = 30
+
+
+@dataclass
+class Past:
+    charts: dict[int, Chart] = field(default_factory=dict)
+    """By the finding's index."""
+    offenders: list[Offender] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def look_back(history: History, report: RunReport, findings: Sequence[Finding]) -> Past:
+    past = Past()
+    all_series = lru_cache(maxsize=1)(history.all_series)
+    suspects = [(index, f) for index, f in enumerate(findings) if f.metric and f.nodes]
+    try:
+        past.offenders = history.offenders()[:MAX_OFFENDERS]
+        for index, finding in suspects[:MAX_CHARTS]:
+            node = finding.nodes[0]
+            candidates = {
+                (check, devices): points
+                for (check, devices, metric), series in all_series(node, finding.simulated).items()
+                if metric == finding.metric and check in (finding.check, *finding.checks)
+                if (points := [point for point in series if point.time <= report.started_at])
+            }
+            if not candidates:
+                continue
+            # A finding about several cards or checks quotes the value of one of them.
+            (check, devices), points = min(
+                candidates.items(),
+                key=lambda item: (
+                    item[0][0] != finding.check,
+                    list(item[0][1]) != sorted(finding.devices),
+                    abs(item[1][-1].value - (finding.value or 0)),
+                ),
+            )
+            last, unit = points[-1], f", {finding.unit}" if finding.unit else ""
+            caption = words.line(f"{node} {name_cards(list(devices))}", 80)
+            caption += words.line(f": {check} {finding.metric}{unit}.", 120)
+            band = None
+            if finding.kind == "outlier" and finding.baseline is not None:
+                band = Band(finding.baseline, finding.baseline, finding.baseline)
+                caption += " The dotted line is its peers."
+            elif last.baseline is not None and last.low is not None and last.high is not None:
+                band = Band(last.low, last.baseline, last.high)
+                caption += " The band is its normal range."
+            past.charts[index] = draw(points, band, caption)
+    except HistoryError as error:
+        past.problems.append(f"charts and repeat offenders are missing: {error}")
+    return past

@@ -1,0 +1,29 @@
+// Conveniences only: the page reads fully without them, as in a phone's attachment preview.
+function reveal(hash) {
+  const target = hash && document.getElementById(decodeURIComponent(hash.slice(1)));
+  if (!target) return;
+  if (target.hidden) filter(search.value = "");
+  for (let part = target; part; part = part.parentElement) {
+    if (part.tagName === "DETAILS") part.open = true;
+  }
+  target.scrollIntoView();
+}
+
+function filter(text) {
+  const wanted = text.trim().toLowerCase();
+  for (const node of document.querySelectorAll(".node")) {
+    node.hidden = !node.firstElementChild.textContent.toLowerCase().includes(wanted);
+  }
+  for (const rest of document.querySelectorAll("#nodes .rest")) {
+    rest.open = wanted !== "";
+    rest.firstElementChild.hidden = rest.open;
+  }
+}
+
+const search = document.getElementById("search");
+if (search) {
+  search.hidden = false;
+  search.addEventListener("input", () => filter(search.value));
+}
+addEventListener("click", (event) => reveal(event.target.closest('a[href^="#"]')?.hash));
+reveal(location.hash);

@@ -1,0 +1,58 @@
+"""`npuval report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npuval.errors import UsageError
+from npuval_cli.options import ConfigFile, Json
+from npuval_cli.output import print_json, say
+
+
+def report(
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to write the page. Default: npuval-report.html."),
+    ] = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Default: the latest run.")] = None,
+    json: Json = False,
+    config: ConfigFile = None,
+) -> None:
+    """Rebuild a run's HTML page from history.
+
+    With --json, print the run report instead; the page is then written only with --out.
+
+    \b
+    Examples:
+      npuval report
+      npuval report --out /var/www/npuval/index.html
+      npuval report --json > tonight.json
+    """
+    from npuval.config import load_config
+    from npuval.history import History
+    from npuval.reports import html, words
+
+    settings = load_config(config)
+    with History(settings.history_url, settings.verdicts) as history:
+        stored = history.report(run)
+        if stored is None:
+            latest = history.report() if run is not None else None
+            if latest is None:
+                raise UsageError("history has no run yet: `npuval run` or `npuval import` adds one")
+            raise UsageError(f"history has no run {run!r}; the latest is {latest.run_id!r}")
+        path = out or Path("npuval-report.html")
+        if out or not json:
+            _write(path, html.render(stored, history))
+    if json:
+        print_json(stored.model_dump(mode="json"))
+    else:
+        say(f"{words.moment(stored.started_at)}: {words.headline(stored)}")
+        say(str(path.absolute()))
+
+
+def _write(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"--out {path}: {(error.strerror or str(error)).lower()}") from None
