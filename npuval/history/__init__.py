@@ -1,0 +1,8 @@
+"""The record of every run and finding, in SQLite or PostgreSQL."""
+
+from npuval.history.database import HistoryError
+from npuval.history.outbox import Letter
+from npuval.history.store import History
+from npuval.history.trends import Offender, Point
+
+__all__ = ["History", "HistoryError", "Letter", "Offender", "Point"]

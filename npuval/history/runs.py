@@ -1,0 +1,57 @@
+"""Run reports, to and from their rows."""
+
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from npuval.history.packing import pack, unpack
+from npuval.history.schema import node_runs, runs
+from npuval.models import NodeReport, RunReport, Status
+
+
+def pack_head(report: RunReport) -> bytes:
+    return pack(RunReport, report.model_copy(update={"nodes": []}))
+
+
+def run_row(report: RunReport, judged: bool, to_announce: bool = False) -> dict[str, Any]:
+    return {
+        "run_id": report.run_id,
+        "started_at": report.started_at,
+        "judged": judged,
+        "complete": judged and bool(report.nodes) and not (report.partial or report.interrupted),
+        "to_announce": to_announce,
+        "report": pack_head(report),
+    }
+
+
+def node_row(run_id: str, node: NodeReport) -> dict[str, Any]:
+    return {
+        "run_id": run_id,
+        "node": node.name,
+        "simulated": node.simulated,
+        "position": 0,
+        "status": node.status.value,
+        "report": pack(NodeReport, node),
+    }
+
+
+def load_head(connection: Connection, run_id: str) -> RunReport | None:
+    packed = connection.scalar(select(runs.c.report).where(runs.c.run_id == run_id))
+    return None if packed is None else unpack(RunReport, packed)
+
+
+def load(connection: Connection, run_id: str, as_judged: bool = True) -> RunReport | None:
+    report = load_head(connection, run_id)
+    if report is None:
+        return None
+    rows = connection.execute(
+        select(node_runs.c.report, node_runs.c.status)
+        .where(node_runs.c.run_id == run_id)
+        .order_by(node_runs.c.position, node_runs.c.node)
+    )
+    for packed, status in rows:
+        node = unpack(NodeReport, packed)
+        if as_judged:
+            node.status = Status(status)
+        report.nodes.append(node)
+    return report

@@ -1,0 +1,102 @@
+"""Looking back: a metric over time, and the parts that keep going wrong."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection, select
+
+from npuval.history.packing import pack, unpack
+from npuval.history.schema import node_runs
+from npuval.models import Finding, NodeReport
+
+if TYPE_CHECKING:
+    from npuval.verdicts.readings import Reading
+
+# Check, devices, metric, value, and the baseline with its band as they stood that night.
+_Row = tuple[str, list[int], str, float, tuple[float, float, float] | None]
+_Measurements = tuple[dict[str, str | None], list[_Row]]
+
+
+@dataclass(frozen=True)
+class Point:
+    time: datetime
+    value: float
+    baseline: float | None
+    low: float | None
+    high: float | None
+    changed: dict[str, tuple[str | None, str | None]]
+    """The software that differs from the point before."""
+
+
+@dataclass(frozen=True)
+class Offender:
+    node: str
+    devices: list[int]
+    simulated: bool
+    count: int
+    kinds: list[str]
+    last_seen: datetime
+
+
+def pack_measurements(node: NodeReport, readings: "list[Reading]") -> bytes:
+    bands = {id(reading.metric): reading.band() for reading in readings}
+    rows = [
+        (result.check, sorted(result.devices), metric.name, metric.value, bands.get(id(metric)))
+        for result in node.results
+        for metric in result.metrics
+    ]
+    return pack(_Measurements, (node.software, rows))
+
+
+def series(
+    connection: Connection, node: str, simulated: bool, limit: int
+) -> dict[tuple[str, tuple[int, ...], str], list[Point]]:
+    """Every metric of a node over its latest runs, by check, devices and name."""
+    query = (
+        select(node_runs.c.started_at, node_runs.c.measurements)
+        .where(node_runs.c.node == node, node_runs.c.simulated == simulated)
+        .where(node_runs.c.measurements.is_not(None), node_runs.c.status != "busy")
+        .order_by(node_runs.c.started_at.desc())
+        .limit(limit)
+    )
+    found: dict[tuple[str, tuple[int, ...], str], list[Point]] = defaultdict(list)
+    before: dict[tuple[str, tuple[int, ...], str], dict[str, str | None]] = {}
+    for time, packed in reversed(connection.execute(query).all()):
+        software, rows = unpack(_Measurements, packed)
+        for check, devices, metric, value, band in rows:
+            key = check, tuple(devices), metric
+            old = before.get(key, software)
+            changed = {
+                name: (old.get(name), new)
+                for name, new in (software.items() if old != software else ())
+                if new and old.get(name) != new
+            }
+            baseline, low, high = band or (None, None, None)
+            found[key].append(Point(time, value, baseline, low, high, changed))
+            before[key] = software
+    return found
+
+
+def offenders(findings: Iterable[Finding]) -> list[Offender]:
+    """What many nodes share says nothing about any one of them, and is left out."""
+    parts: dict[tuple[str, tuple[int, ...], bool], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        if len(finding.nodes) <= 2:
+            for node in finding.nodes:
+                parts[node, tuple(finding.devices), finding.simulated].append(finding)
+    repeated = [
+        Offender(
+            node,
+            list(devices),
+            simulated,
+            len(found),
+            sorted({finding.kind for finding in found}),
+            max(finding.last_seen or finding.first_seen for finding in found),
+        )
+        for (node, devices, simulated), found in parts.items()
+        if len(found) > 1
+    ]
+    return sorted(repeated, key=lambda part: (-part.count, part.node, part.devices))

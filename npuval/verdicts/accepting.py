@@ -1,0 +1,55 @@
+"""Taking what a finding reports as the new normal."""
+
+from collections.abc import Iterable
+
+from npuval.config.verdicts import VerdictSettings
+from npuval.verdicts import alarms, night
+from npuval.verdicts.cases import close, describe
+from npuval.verdicts.memory import Case, NodeKey, NodeMemory, Past
+
+
+def accept(
+    past: Past, accepted: Iterable[tuple[NodeKey, list[str]]], settings: VerdictSettings
+) -> list[Case]:
+    """Withdraw these signs from each node. Returns the cases that this closes."""
+    standing: dict[NodeKey, set[str]] = {}
+    for node, signs in accepted:
+        if memory := past.nodes.get(node):
+            for sign in signs:
+                _withdraw(sign, memory)
+            standing[node] = night.signs(memory, settings)
+    closed = []
+    for case in past.cases:
+        for name, member in case.members.items():
+            member.signs &= standing.get((name, case.finding.simulated), member.signs)
+        case.members = {name: member for name, member in case.members.items() if member.signs}
+        if case.members:
+            describe(case)
+        else:
+            close(case, "accepted")
+            closed.append(case)
+    past.cases = [case for case in past.cases if case.members]
+    return closed
+
+
+def _withdraw(sign: str, memory: NodeMemory) -> None:
+    match sign.split(" ", 1):
+        case ["slow", step_and_key]:
+            if series := memory.series.get(step_and_key.partition(" ")[2]):
+                alarms.accept(series)
+        case ["grew", key] if key in memory.counters:
+            memory.counters[key].grew_at = None
+        case ["failure" | "flaky", key]:
+            memory.trails.pop(key, None)
+        case ["skips", key]:
+            memory.ran.pop(key, None)
+        case ["behind", entry]:
+            memory.behind.pop(entry, None)
+            memory.stays_on[entry] = memory.software[-1].get(entry)
+        case ["vanished"]:
+            memory.vanished, memory.card_count, memory.cards = False, 0, {}
+            memory.ran.clear()
+        case ["idle"]:
+            memory.idle_nights, memory.idle_counted = 0, None
+        case ["unreachable"]:
+            memory.unreachable = False

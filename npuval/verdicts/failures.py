@@ -1,0 +1,208 @@
+"""Checks that fail, and checks that keep flipping."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from npuval.models import NodeReport, Outcome, Result, RunReport
+from npuval.verdicts.blame import Blame, Trial, blame
+from npuval.verdicts.memory import NodeMemory, Ran, Trail
+from npuval.verdicts.trouble import (
+    FORGET_AFTER_RUNS,
+    Trouble,
+    cards_of,
+    depth,
+    first_line,
+    name_place,
+    place,
+    ran_everything,
+    upgrade,
+)
+
+TRAIL_RUNS = 14
+FLAKY_EPISODES = 3
+STEADY_FAILURES = 3
+
+# Causes that lie in what nodes have in common. Two cards with bad memory are two faults.
+SHARED_CAUSES = ("environment", "version-mismatch")
+
+_VERBS = {Outcome.ERRORED: "raised an error", Outcome.TIMED_OUT: "timed out"}
+
+Paths = set[tuple[str, str]]
+
+
+def bad_paths(nodes: list[NodeReport]) -> Paths:
+    """Pairs of nodes, both ways round, whose failed results name each other."""
+    named = {
+        (node.name, peer)
+        for node in nodes
+        for result in node.results
+        if result.peers and _is_bad(result)
+        for peer in result.peers[:8]
+    }
+    return {(one, other) for one, other in named if (other, one) in named and one != other}
+
+
+def signs(memory: NodeMemory) -> set[str]:
+    return {f"{trail.kind} {key}" for key, trail in memory.trails.items() if trail.kind}
+
+
+def judge(report: RunReport, node: NodeReport, memory: NodeMemory, paths: Paths) -> list[Trouble]:
+    bad: dict[str, Result] = {}
+    for result in sorted(filter(_is_bad, node.results), key=lambda r: r.outcome.is_failure):
+        for peer in [p for p in result.peers if (node.name, p) in paths] or [""]:
+            key = place(result.check, result.devices) + (f">{peer}" if peer else "")
+            bad[key] = result
+            memory.trails.setdefault(key, Trail(result.check, result.devices, peer or None))
+    for key, trail in list(memory.trails.items()):
+        if key in bad:
+            trail.level = depth(report) if trail.kind is None else min(trail.level, depth(report))
+            _note_bad(trail, bad[key], memory)
+        elif _passed(trail, node):
+            _note_pass(trail)
+        elif _has_left(trail, report, node):
+            trail.missed += 1
+        if trail.missed >= FORGET_AFTER_RUNS or not trail.outcomes.strip("p"):
+            del memory.trails[key]
+    _remember_what_ran(report, node, memory)
+    return list(_troubles(node, memory, bad)) if bad else []
+
+
+def _is_bad(result: Result) -> bool:
+    return result.outcome.is_failure or result.outcome is Outcome.FLAKY
+
+
+def _passed(trail: Trail, node: NodeReport) -> bool:
+    results = [result for result in node.results if result.check == trail.check]
+    if trail.peer:
+        return any(r.outcome is Outcome.PASSED and trail.peer in r.peers for r in results)
+    # The place may have grown, as when a collective gets a lost card back.
+    covering = [r for r in results if set(r.devices) >= set(trail.devices) or not r.devices]
+    exact = [r for r in covering if set(r.devices) == set(trail.devices)]
+    outcomes = {r.outcome for r in exact or covering if r.outcome.is_conclusive}
+    return outcomes == {Outcome.PASSED}
+
+
+def _has_left(trail: Trail, report: RunReport, node: NodeReport) -> bool:
+    # Pairings rotate, so a path that goes untried may well still be bad.
+    if trail.peer or depth(report) < trail.level or not ran_everything(report, node):
+        return False
+    return not any((r.check, r.devices) == (trail.check, trail.devices) for r in node.results)
+
+
+def _episodes(trail: Trail) -> int:
+    return len(re.findall("f+|k", trail.outcomes))
+
+
+def _note_bad(trail: Trail, result: Result, memory: NodeMemory) -> None:
+    if trail.kind is None:
+        ran = memory.ran.get(place(trail.check, trail.devices))
+        passed_on = ran.passed_on if ran else None
+        trail.changed = memory.changes(passed_on)
+        trail.since = 0 if passed_on is None else memory.runs
+    trail.missed = 0
+    trail.outcomes = (trail.outcomes + ("f" if result.outcome.is_failure else "k"))[-TRAIL_RUNS:]
+    if trail.outcomes.endswith("f" * STEADY_FAILURES):
+        trail.kind = "failure"
+    elif trail.kind != "failure":
+        flips = result.outcome is Outcome.FLAKY or _episodes(trail) >= FLAKY_EPISODES
+        trail.kind = "flaky" if flips else "failure"
+
+
+def _note_pass(trail: Trail) -> None:
+    trail.missed = 0
+    trail.outcomes = (trail.outcomes + "p")[-TRAIL_RUNS:]
+    # A pass is what a flaky check does most nights, so it takes a row of them.
+    passes = 1 if trail.kind == "failure" else 3 if _episodes(trail) == 1 else 7
+    if trail.outcomes.endswith("p" * passes):
+        trail.kind = None
+
+
+def _remember_what_ran(report: RunReport, node: NodeReport, memory: NodeMemory) -> None:
+    level = depth(report)
+    for result in node.results:
+        if result.outcome.is_conclusive:
+            key = place(result.check, result.devices)
+            if (ran := memory.ran.get(key)) is None:
+                ran = memory.ran[key] = Ran(result.check, result.devices, level)
+            ran.level, ran.skips = min(ran.level, level), False
+            if result.outcome is Outcome.PASSED and memory.software:
+                ran.passed_on = len(memory.software) - 1
+
+
+def _troubles(node: NodeReport, memory: NodeMemory, bad: dict[str, Result]) -> Iterator[Trouble]:
+    between: dict[str | None, list[str]] = defaultdict(list)
+    for key, result in bad.items():
+        if result.peers:
+            between[memory.trails[key].peer].append(key)
+    for peer, keys in between.items():
+        named = sorted({card for key in keys for card in bad[key].suspects})
+        trouble = _trouble(
+            Blame("path" if peer else "node", [] if peer else named), keys, bad, memory
+        )
+        if peer:
+            one, other = sorted([node.name, peer])
+            trouble.shared_by, trouble.likeness = f"path {one} {other}", None
+            trouble.text = f"the path between {one} and {other}: {trouble.text}"
+        yield trouble
+
+    keys = [key for key, result in bad.items() if not result.peers]
+    trials = [_trial(bad[key]) for key in keys]
+    trials += [_trial(r) for r in node.results if r.outcome is Outcome.PASSED and not r.peers]
+    for found in blame(trials, max(node.hardware.devices, len(cards_of(node)))):
+        # With no part to pin them on, checks that began to fail on different nights stay apart.
+        began = {keys[index]: memory.trails[keys[index]].since for index in found.trials}
+        first = min((since for since in began.values() if since), default=0)
+        onsets: dict[int, list[str]] = defaultdict(list)
+        for key, since in began.items():
+            onsets[0 if found.devices else since].append(key)
+        if memory.runs > first and 0 in onsets and first in onsets and first:
+            onsets[first] += onsets.pop(0)
+        for group in onsets.values():
+            yield _trouble(found, group, bad, memory)
+
+
+def _trial(result: Result) -> Trial:
+    # The rank that reports a timeout is the one left waiting.
+    waited = result.outcome is Outcome.TIMED_OUT or result.cause == "collective-timeout"
+    suspects = () if waited and len(result.devices) > 1 else tuple(result.suspects)
+    return Trial(result.check, tuple(sorted(set(result.devices))), _is_bad(result), suspects)
+
+
+def _trouble(found: Blame, keys: list[str], bad: dict[str, Result], memory: NodeMemory) -> Trouble:
+    keys = sorted(keys, key=lambda key: memory.trails[key].kind != "failure")
+    result, trail = bad[keys[0]], memory.trails[keys[0]]
+    checks = list(dict.fromkeys(bad[key].check for key in keys))
+    verb = (
+        _VERBS.get(result.outcome, result.outcome.value) if trail.kind == "failure" else "is flaky"
+    )
+    text = f"{result.check} {verb}{name_place(found.scope, found.devices)}"
+    if found.scope == "node" and len(result.devices) in (1, 2) and not result.peers:
+        text += " on every card"
+    if len(checks) > 1:
+        text += f", as {'did' if trail.kind == 'failure' else 'are'} {len(checks) - 1} more"
+    if result.reason:
+        text += f": {first_line(result.reason)}"
+    if found.scope == "inconclusive":
+        text += " (inconclusive: no one card or link stands out)"
+    shared_by = None
+    if trail.changed and not (result.cause or "").startswith("hardware"):
+        shared_by = f"{upgrade(trail.changed)} {result.check}"
+    elif result.cause in SHARED_CAUSES:
+        shared_by = f"{result.cause} {result.check} {_without_numbers(result.reason)}"
+    return Trouble(
+        kind=trail.kind or "failure",
+        signs={f"{memory.trails[key].kind} {key}" for key in keys},
+        text=text,
+        scope=found.scope,
+        devices=found.devices,
+        checks=checks,
+        changed=trail.changed,
+        shared_by=shared_by,
+        likeness=None if found.devices else f"{result.check} {_without_numbers(result.reason)}",
+        result=result,
+    )
+
+
+def _without_numbers(reason: str | None) -> str:
+    return re.sub(r"\d+", "", first_line(reason))
