@@ -1,0 +1,81 @@
+"""The card's memory keeps what is written to it. `memory.bandwidth` is with the other copies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Callable
+
+from npuval_probe.check import Inconclusive, check
+from npuval_probe.job import Job
+from npuval_probe.lazy import Tensor, torch
+from npuval_probe.patterns import expect_same, pattern
+from npuval_probe.timing import transfer_bytes
+
+_HOST_BYTES = 256 << 20
+"""What counts as free on a CPU host, whose memory belongs to others too."""
+_ODD_STEP = 0x2545F4914F6CDD1D
+
+Fill = Callable[[Tensor, int, Tensor], object]
+"""Writes, from the addresses within a block and the block's number, into a buffer."""
+
+
+def _addresses(within: Tensor, block: int, out: Tensor) -> None:
+    """No two words are alike, so two addresses that reach one cell show."""
+    torch.add(within, block * _ODD_STEP % (1 << 62), out=out)
+
+
+def _inverted(within: Tensor, block: int, out: Tensor) -> None:
+    _addresses(within, block, out)
+    out.bitwise_not_()
+
+
+def _constant(word: int) -> Fill:
+    return lambda within, block, out: out.fill_(word)
+
+
+_EVERY_BIT_BOTH_WAYS: dict[str, Fill] = {"address": _addresses, "inverted address": _inverted}
+_CHECKERBOARDS = {"0x55": _constant(0x5555555555555555), "0xAA": _constant(~0x5555555555555555)}
+
+
+def _blocks(job: Job, share: float, size: int) -> Iterator[Tensor]:
+    free_bytes = torch.npu.mem_get_info(job.index)[0] if job.cards else _HOST_BYTES
+    for _ in range(int(free_bytes * share) // size):
+        try:
+            yield torch.empty(size // 8, dtype=torch.int64, device=job.device)
+        except RuntimeError as error:
+            # The allocator needs more than it hands out, so the last blocks may not fit.
+            if "out of memory" not in str(error):
+                raise
+            return
+
+
+def _write_and_read(job: Job, share: float, fills: dict[str, Fill]) -> None:
+    size = transfer_bytes(job)
+    within = pattern(size // 4).view(torch.int64)
+    blocks = list(_blocks(job, share, size))
+    if not blocks:
+        raise Inconclusive(f"{job.name()} has too little free memory to test")
+    job.details["size_bytes"] = len(blocks) * size
+    written, read = (torch.empty_like(within, pin_memory=bool(job.cards)) for _ in range(2))
+    for name, fill in fills.items():
+        # All is written before any is read, so that no cache can answer for the memory.
+        for number, block in enumerate(blocks):
+            fill(within, number, written)
+            block.copy_(written)
+        for number, block in enumerate(blocks):
+            fill(within, number, written)
+            where = f"{number * size >> 20} MiB into the {name} pattern"
+            fault = f"bad memory on {job.name()}, in the block {where}"
+            expect_same(read.copy_(block), written, fault, job.own_card)
+
+
+@check("memory.patterns", level="quick", host=True, deadline=300)
+def patterns(job: Job) -> None:
+    """Half the free memory (quick: a twentieth) holds a value for each address, and its inverse."""
+    _write_and_read(job, 0.05 if job.level == "quick" else 0.5, _EVERY_BIT_BOTH_WAYS)
+
+
+@check("memory.nearly_all", level="deep", host=True, deadline=1200)
+def nearly_all(job: Job) -> None:
+    """Nearly all the free memory holds address patterns and checkerboards."""
+    _write_and_read(job, 0.95, {**_EVERY_BIT_BOTH_WAYS, **_CHECKERBOARDS})

@@ -1,0 +1,72 @@
+"""How much work a measurement does, and how it is timed."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, Callable, TypeVar
+
+from npuval_probe.job import Job
+from npuval_probe.lazy import torch
+
+Target = TypeVar("Target")
+
+_REPEATS = {"quick": 3, "standard": 5, "deep": 11}
+_HOST_NOMINAL_BYTES = 1 << 30
+
+
+def rounds(job: Job) -> range:
+    """A warm-up and the timed repeats."""
+    return range(1 + _REPEATS[job.level])
+
+
+def nominal_bytes(job: Job) -> int:
+    """The card's memory, to the nearest power of two: what CANN keeps back varies by release."""
+    if not job.cards:
+        return _HOST_NOMINAL_BYTES
+    return 1 << round(math.log2(torch.npu.mem_get_info(job.index)[1]))
+
+
+def transfer_bytes(job: Job) -> int:
+    """256 MiB on a 64 GiB card. Neither level nor free memory counts, so that nights compare."""
+    return nominal_bytes(job) // 256
+
+
+def matrix_side(job: Job) -> int:
+    """8192 on a card of 32 or 64 GiB."""
+    return 1 << math.ceil(math.log2(nominal_bytes(job) // 1024) / 2)
+
+
+def time_each(job: Job, work: Callable[[Target], object], targets: Sequence[Target]) -> list[float]:
+    """Seconds that `work` takes on each target but the first, which warms up.
+
+    The work is queued back to back on the current stream, so that the card never waits for the
+    host and ranks stay in step. With a target for each repeat, all can be verified afterwards.
+    """
+    marks = []
+    for target in targets:
+        work(target)
+        marks.append(_record_event() if job.cards else time.perf_counter())
+    if not job.cards:
+        return [end - start for start, end in zip(marks, marks[1:])]
+    torch.npu.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in zip(marks, marks[1:])]
+
+
+def _record_event() -> Any:
+    event = torch.npu.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def report_rate(
+    job: Job, name: str, unit: str, amount: float, seconds: Sequence[float], size: int
+) -> None:
+    """`amount` is in what `unit` counts, such as GB. A shared CPU is too noisy to be judged."""
+    rates = [amount / max(each, 1e-9) for each in seconds]
+    job.measure(name, rates, unit, "higher" if job.cards else None, size)
+
+
+def report_time(job: Job, name: str, seconds: Sequence[float], size: int) -> None:
+    job.measure(name, [each * 1000 for each in seconds], "ms", "lower" if job.cards else None, size)
