@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from npuval.diagnosis.advice import advice_for
@@ -14,6 +14,7 @@ _AROUND_BYTES = 400
 _LAST_LINES = 5
 
 _COLOUR = re.compile(rb"\x1b\[[0-?]{0,32}[@-~]")
+_CODE_SHAPES = (re.compile(rb"E[A-Z0-9]\d{4}"), re.compile(rb"07\d{3}"))
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ufeff]")
 _LEVEL = re.compile(rb"(WARN|Warning|\[W[ \d]|INFO\b|DEBUG\b)|ERROR|Error")
 
@@ -72,13 +73,10 @@ def _score(weight: Weight, warning: bool = False) -> int:
 
 
 def _best_in(window: bytes, to_beat: int) -> tuple[int, Diagnosis] | None:
-    holds = functools.cache(window.__contains__)
+    holds = _word_finder(window)
     found: list[tuple[int, Sign, re.Match[bytes]]] = []
     for sign in SIGNS:
-        # Codes share their first characters, so one search rules out several.
-        if _score(sign.weight) > to_beat and any(
-            (len(word) != 6 or holds(word[:4])) and holds(word) for word in sign.words
-        ):
+        if _score(sign.weight) > to_beat and any(map(holds, sign.words)):
             found += [(score, sign, m) for score, m in _matches(sign, window) if score > to_beat]
     if not found:
         return None
@@ -88,10 +86,24 @@ def _best_in(window: bytes, to_beat: int) -> tuple[int, Diagnosis] | None:
     return score, Diagnosis(sign.cause, _shown(_line_of(match)), advice)
 
 
+def _word_finder(window: bytes) -> Callable[[bytes], bool]:
+    """Whether the window may hold a word. Most codes have one of two shapes, a pass for each."""
+    codes = {code for shape in _CODE_SHAPES for code in set(shape.findall(window))}
+
+    @functools.cache
+    def holds(word: bytes) -> bool:
+        shaped = next(filter(None, (shape.search(word) for shape in _CODE_SHAPES)), None)
+        return shaped[0] in codes if shaped else word in window
+
+    return holds
+
+
 def _matches(sign: Sign, window: bytes) -> Iterator[tuple[int, re.Match[bytes]]]:
     """The first match in a warning, and the first in any other line."""
     warned = False
     for match in sign.pattern.finditer(window):
+        if sign.before and not sign.before.search(window, match.start() - 24, match.start()):
+            continue
         level = _LEVEL.search(_line_of(match))
         if not (level and level[1]):
             yield _score(sign.weight), match

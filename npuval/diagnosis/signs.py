@@ -29,6 +29,8 @@ class Sign:
     pattern: re.Pattern[bytes]
     advice: str = ""
     """Replaces the cause's general advice. `{name}` is the pattern's group of that name."""
+    before: re.Pattern[bytes] | None = None
+    """Must end where a match starts. It stands apart since a fixed start makes a search fast."""
 
 
 def _text(cause: str, weight: Weight, word: str, pattern: str = "", advice: str = "") -> Sign:
@@ -46,8 +48,10 @@ def _messages(cause: str, weight: Weight, codes: str, advice: str = "") -> Sign:
 def _returned(cause: str, weight: Weight, codes: str, advice: str = "") -> Sign:
     """Return codes. Process ids and timestamps have such digits too, so a word must announce it."""
     words = tuple(codes.encode().split())
-    pattern = rb"(?:%s)(?:%s)(?![0-9A-Za-z]|\.\d)" % (_ANNOUNCED, b"|".join(words))
-    return Sign(cause, weight, words, re.compile(pattern), advice)
+    # The lookbehinds only spare the commonest strangers the slower test of what comes before.
+    after = rb"(?![0-9A-Za-z]|\.\d)(?<![\d.]\d{6})(?<!(?i:pid).\d{6})(?<!(?i:pid): \d{6})"
+    pattern = re.compile(rb"(?:%s)%s" % (b"|".join(words), after))
+    return Sign(cause, weight, words, pattern, advice, _ANNOUNCED)
 
 
 _CHINESE = b"|".join(
@@ -55,10 +59,10 @@ _CHINESE = b"|".join(
     for word in ("错误码", "错误代码", "返回值", "返回码", "返回")
     for encoding in ("utf-8", "gb18030")
 )
-_ANNOUNCED = (
+_ANNOUNCED = re.compile(
     rb"(?:[Cc]ode|CODE|[Rr]et(?:urn(?:s|ed)?)?|[Rr]esult|[Ee]rr(?:or|[Nn]o)?|[Ss]tatus|failed)"
-    rb"(?: is| was| with)?[ :=(\['\"]{1,4}"
-    rb"|(?:%s)[ :=\x80-\xff]{0,8}" % _CHINESE
+    rb"(?: is| was| with)?[ :=(\['\"]{1,4}\Z"
+    rb"|(?:%s)[ :=\x80-\xff]{0,8}\Z" % _CHINESE
 )
 _LIBRARY = r"(?P<name>lib%s\.so)[.\d]{0,12}: cannot open shared object"
 _CANN_LIBRARIES = r"(?:hccl|hcom|ascend|acl|ge_|graph|runtime|opapi|nnopbase|atb)\w{0,40}"
@@ -169,12 +173,18 @@ _SOFTWARE = (
         "undefined symbol",
         r"(?:torch_npu|libop_plugin)[^\s:]{0,200}: undefined symbol",
     ),
+    _text(
+        "version-mismatch",
+        Weight.SYMPTOM,
+        "undefined symbol",
+        r"(?:Import|OS)Error: [^\s:]{0,200}(?:[Aa]scend|torch)[^\s:]{0,200}: undefined symbol",
+    ),
 )
 
 _SHARING = (
     _messages("device-busy", Weight.CAUSE, "EJ0001"),
     _returned("device-busy", Weight.CAUSE, "-8020"),
-    _returned("driver", Weight.SYMPTOM, "-8005 507899 507033"),
+    _returned("driver", Weight.SYMPTOM, "-8005 -9005 507899 507033"),
     _returned("out-of-memory", Weight.CAUSE, "207001"),
     _messages("out-of-memory", Weight.CAUSE, "EL0004"),
     _text("out-of-memory", Weight.CAUSE, "NPU out of memory"),
@@ -200,7 +210,13 @@ _PEERS = (
     _returned("collective-timeout", Weight.WAITING, "507048"),
     _returned("collective-timeout", Weight.WAITING, "507057", _PEER_FAULT),
     _text("collective-timeout", Weight.WAITING, "SUSPECT REMOTE ERROR", advice=_PEER_FAULT),
+    # CANN's own log has no message codes.
+    _text("network", Weight.SYMPTOM, "cqe err status"),
     _text("collective-timeout", Weight.WAITING, "wait socket establish timeout"),
+    _text("collective-timeout", Weight.WAITING, "get socket timeout"),
+    _text("collective-timeout", Weight.WAITING, "Wait Enable P2P Failed"),
+    _text("collective-timeout", Weight.WAITING, "run failed, para information is notify id"),
+    # torch's own watchdog, store and gloo.
     _text("collective-timeout", Weight.WAITING, "caught collective operation timeout"),
     _text("collective-timeout", Weight.WAITING, "Socket Timeout"),
     _text(

@@ -13,12 +13,17 @@ _BORDER = re.compile(r"\+[-=+]{3,}\+$")
 _LABEL = re.compile(r"(?:npu id|chip id|npu util|process (?:id|name|memory))\S*|\S+")
 _UNIT = re.compile(r" ?\([^()]*\)")
 _NO_PROCESSES = re.compile(r"no running process\w* found in npu (\d{1,9}) ?\|", re.IGNORECASE)
+_STARTS_PART = re.compile(r"\| ?(?:\d|npu|no running)", re.IGNORECASE)
 _SLASH = re.compile(r" ?/ ?")
 _HEALTH = {word.lower(): word for word in ("OK", "Warning", "Alarm", "Critical")}
 _SAME_LABEL = {"npu id": "npu", "chip id": "chip"}
 
 Header = list[list[str]]
 """The labels in each cell of a line."""
+
+
+class NoTable(ValueError):
+    """The text has not even the table's header."""
 
 
 def parse_info(text: str) -> list[Card]:
@@ -29,7 +34,7 @@ def parse_info(text: str) -> list[Card]:
     lines = _first_table(text)
     split = next((i for i, line in enumerate(lines) if _heads_processes(line)), len(lines))
     cards = _number(_chip_rows(lines[:split]))
-    if len({card.card for card in cards}) < len(cards):
+    if len({(card.npu_id, card.chip_id) for card in cards}) < len(cards):
         raise ValueError("the npu-smi table lists a card twice")
     counts, covered = _processes(lines[split:])
     return [
@@ -50,20 +55,27 @@ def parse_release(text: str) -> str | None:
 def _first_table(text: str) -> list[str]:
     """The rows and borders from the header on, less whatever a log or a quote put before them."""
     lines: list[str] = []
+    interrupted = False
     for line in clean_lines(text):
         line = " ".join(line[:1000].split())
+        if border := _BORDER.search(line):
+            lines += [border[0]] if lines else []
+            interrupted = False
+            continue
+        interrupted = interrupted or line[:1] not in ("", "|")
         if "|" not in line:
-            if lines and (border := _BORDER.search(line)):
-                lines.append(border[0])
             continue
         row = line[line.index("|") :]
         heads_chips = re.match(r"\| ?npu\b.*\bhealth\b", row, re.IGNORECASE)
         if lines and (heads_chips or "npu-smi" in _cells(row)[0]):
             break
+        # A driver's message may interrupt the table. What follows the table may have bars too.
+        if lines and interrupted and lines[-1][0] == "+" and not _STARTS_PART.match(row):
+            break
         if lines or heads_chips:
             lines.append(row)
     if not lines:
-        raise ValueError("this is not the table that `npu-smi info` prints")
+        raise NoTable("this is not the table that `npu-smi info` prints")
     return lines
 
 
@@ -119,12 +131,14 @@ def _number(chips: list[dict[str, str]]) -> list[Card]:
     # will not do: it is counted afresh when a card is missing or hidden.
     last_chip = max(parse_number(fields.get("chip")) or 0 for fields in chips)
     chips_per_card = 1 << last_chip.bit_length()
-    return [_card(fields, chips_per_card) for fields in chips]
+    numbers = [parse_number(fields.get("phy-id")) for fields in chips]
+    if None in numbers or len(set(numbers)) < len(numbers):  # Virtual cards can share one.
+        numbers = [None] * len(chips)
+    return [_card(fields, number, chips_per_card) for fields, number in zip(chips, numbers)]
 
 
-def _card(fields: dict[str, str], chips_per_card: int) -> Card:
+def _card(fields: dict[str, str], physical: int | None, chips_per_card: int) -> Card:
     npu_id, chip_id = int(fields["npu"]), parse_number(fields.get("chip")) or 0
-    physical = parse_number(fields.get("phy-id"))
     used, total = _memory(fields)
     health, bus_id = fields.get("health", "unknown"), fields.get("bus-id", "")
     degrees = re.fullmatch(r"(-?[0-9]{1,9})(\.[0-9]*)?", fields.get("temp", ""))

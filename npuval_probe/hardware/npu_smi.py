@@ -9,7 +9,7 @@ from pathlib import Path
 
 from npuval_probe.hardware.cards import Card
 from npuval_probe.hardware.chips import family
-from npuval_probe.hardware.info_table import parse_info, parse_release
+from npuval_probe.hardware.info_table import NoTable, parse_info, parse_release
 from npuval_probe.hardware.tools import (
     ToolError,
     clean_lines,
@@ -109,10 +109,10 @@ def _read_info() -> tuple[list[Card], str | None]:
     output = run_tool("npu-smi", "info")
     try:
         cards = parse_info(output)
+    except NoTable:
+        raise refusal("npu-smi info", "printed no table", output) from None
     except ValueError as error:
-        if "npu-smi table" in str(error):
-            raise ToolError(f"npu-smi info: {error}") from None
-        raise ToolError(str(refusal("npu-smi info", "printed no table", output))) from None
+        raise ToolError(f"npu-smi info: {error}") from None
     release = parse_release(output)
     # A table cut between two cards looks whole. Only the missing process table gives it away,
     # where one is always printed.

@@ -1,0 +1,20 @@
+import subprocess
+import sys
+
+
+def test_json(npuval, tmp_path):
+    (tmp_path / "job.log").write_text("start\nEJ0001: held\nend\n")
+    found = npuval("explain", "job.log", "--json", status=0).json
+    assert list(found) == ["cause", "evidence", "advice"]
+    assert (found["cause"], found["evidence"]) == ("device-busy", "EJ0001: held")
+
+
+def test_standard_input():
+    command = [sys.executable, "-m", "npuval_cli", "explain", "-"]
+    done = subprocess.run(command, input=b"\x1b[31mEL0004: x\x07", capture_output=True, check=True)
+    assert done.stdout.startswith(b"Cause:    out-of-memory\nEvidence: EL0004: x\nAdvice: ")
+
+
+def test_a_missing_file(npuval):
+    done = npuval("explain", "absent.log", status=2)
+    assert done.stderr == "npuval: absent.log: no such file or directory\n"
