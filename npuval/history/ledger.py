@@ -10,17 +10,18 @@ from npuval.history import runs, schema, trends
 from npuval.history.database import upsert
 from npuval.history.packing import pack, unpack
 from npuval.models import Finding, Overdue, RunReport, Status
-from npuval.verdicts import night
+from npuval.verdicts import accepting, night
 from npuval.verdicts.memory import Case, NodeKey, NodeMemory, Past
 from npuval.verdicts.mutes import Mute
 
 _BATCH = 500
+_NEVER = datetime.min.replace(tzinfo=UTC)
 
 
 @dataclass
 class _Standing:
     status: str = Status.INCOMPLETE.value
-    seen_at: datetime = datetime.min.replace(tzinfo=UTC)
+    seen_at: datetime = _NEVER
     validated_at: datetime | None = None
     had_npus: bool = False
 
@@ -84,10 +85,8 @@ class Ledger:
         return result
 
     def accept(self, signs: list[tuple[NodeKey, list[str]]]) -> None:
-        from npuval.verdicts.accepting import accept
-
         self.recall([key for key, _ in signs])
-        self._closed += accept(self.past, signs, self._settings)
+        self._closed += accepting.accept(self.past, signs, self._settings)
 
     def save(self) -> None:
         rows = [
@@ -115,5 +114,4 @@ class Ledger:
             for n in report.nodes
             if not n.status.is_validated
         ]
-        never = datetime.min.replace(tzinfo=UTC)
-        return min(waiting, key=lambda node: node.last_validated or never, default=None)
+        return min(waiting, key=lambda node: node.last_validated or _NEVER, default=None)

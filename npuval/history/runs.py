@@ -1,5 +1,6 @@
 """Run reports, to and from their rows."""
 
+import math
 from typing import Any
 
 from sqlalchemy import Connection, select
@@ -31,8 +32,25 @@ def node_row(run_id: str, node: NodeReport) -> dict[str, Any]:
         "simulated": node.simulated,
         "position": 0,
         "status": node.status.value,
-        "report": pack(NodeReport, node),
+        "report": pack(NodeReport, _finite(node)),
     }
+
+
+def _finite(node: NodeReport) -> NodeReport:
+    """JSON would hold NaN as null, which does not load again. A diverged loss is a detail too."""
+
+    def is_finite(value: object) -> bool:
+        return not isinstance(value, float) or math.isfinite(value)
+
+    numbers = (n for result in node.results for n in (result.seconds, *result.details.values()))
+    if is_finite(node.seconds) and all(map(is_finite, numbers)):
+        return node
+    node = node.model_copy(deep=True)
+    node.seconds = node.seconds if is_finite(node.seconds) else 0.0
+    for result in node.results:
+        result.seconds = result.seconds if is_finite(result.seconds) else 0.0
+        result.details = {k: v if is_finite(v) else str(v) for k, v in result.details.items()}
+    return node
 
 
 def load_head(connection: Connection, run_id: str) -> RunReport | None:

@@ -195,6 +195,17 @@ class History:
         with self._database.reading() as connection:
             return connection.scalar(query)
 
+    def runs(self, limit: int) -> list[tuple[str, datetime, dict[str, int]]]:
+        """The latest runs, oldest first: the id, the start, and how many nodes had each status."""
+        run, node = schema.runs.c, schema.node_runs.c
+        latest = select(run.run_id, run.started_at).order_by(run.started_at.desc()).limit(limit)
+        tally = select(node.status, func.count()).group_by(node.status).order_by(node.status)
+        with self._database.reading() as connection:
+            return [
+                (run_id, at, dict(connection.execute(tally.where(node.run_id == run_id)).all()))
+                for run_id, at in reversed(connection.execute(latest).all())
+            ]
+
     def node_reports(self, node: str, limit: int) -> list[tuple[datetime, str, NodeReport]]:
         """A node's latest runs, oldest first: the start, the run's id, and what the node did."""
         table = schema.node_runs
@@ -266,12 +277,18 @@ class History:
         with self._database.reading() as connection:
             return list(self._mutes(connection).values())
 
-    def lift(self, finding: str | None, nodes: Sequence[str] = (), check: str | None = None) -> int:
-        """End the mutes of a finding, or of nodes (with `check`: that one only). How many?"""
+    def lift(
+        self, finding: str | None, nodes: Sequence[str], check: str | None, exactly: bool = False
+    ) -> int:
+        """End the mutes of a finding or of nodes, and return how many.
+
+        With no `check` those of every check end, unless `exactly`.
+        """
         lifted = 0
         with self._database.writing(alone=True) as connection:
             for number, mute in self._mutes(connection).items():
-                on_nodes = not mute.nodes.isdisjoint(nodes) and check in (None, mute.check)
+                on_check = check == mute.check or (check is None and not exactly)
+                on_nodes = on_check and not mute.nodes.isdisjoint(nodes)
                 if not on_nodes and not (finding and mute.finding == finding):
                     continue
                 lifted += 1

@@ -140,9 +140,9 @@ def _raise_outlier(reading: Reading) -> None:
 def _try_to_recover(reading: Reading, alarm: Alarm) -> None:
     series = reading.series
     # A run on a few nodes has too few peers to overrule what the whole fleet showed.
-    if alarm.kind == "outlier" and reading.peer_normal is not None:
-        if reading.peers * 2 > alarm.peers:
-            alarm.normal, alarm.margin = reading.peer_normal, reading.peer_margin
+    enough_peers = reading.peers * 2 > alarm.peers
+    if alarm.kind == "outlier" and enough_peers and reading.peer_normal is not None:
+        alarm.normal, alarm.margin = reading.peer_normal, reading.peer_margin
     if not is_back(reading, alarm):
         alarm.good_nights = 0
         return

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from npuval.config.verdicts import VerdictSettings
 from npuval.models import Metric, NodeReport, Result, name_cards
@@ -33,7 +34,7 @@ def judge(
             counter = memory.counters.setdefault(key, Counter(result.devices, metric.value))
             before, counter.value = counter.value, metric.value
             told = result.outcome.is_failure or broken.intersection(result.devices)
-            if metric.value - before > settings.counter_growth.get(metric.name, 0) and not told:
+            if metric.value - before > _allowed(metric.name, settings) and not told:
                 counter.grew_at = now
                 grown[tuple(sorted(result.devices))].append((key, result, metric, before))
             elif counter.grew_at is not None and now - counter.grew_at >= QUIET_SECONDS:
@@ -58,3 +59,8 @@ def judge(
             baseline=before,
             unit=metric.unit,
         )
+
+
+def _allowed(name: str, settings: VerdictSettings) -> float:
+    limits = settings.counter_growth.items()
+    return max((limit for pattern, limit in limits if fnmatchcase(name, pattern)), default=0)

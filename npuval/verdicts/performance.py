@@ -109,9 +109,10 @@ def _trouble(node: NodeReport, found: Blame, alarmed: list[_Alarmed]) -> Trouble
     if found.scope == "node" and len(result.devices) in (1, 2) and not result.peers:
         where = " on every card"
     share = f"{abs(value / baseline - 1):.0%} " if baseline else ""
+    verb = "has drifted to" if alarm.kind == "drift" else "is"
     against = "its peers'" if alarm.kind == "outlier" else "its usual"
     text = (
-        f"{result.check}{where}: {metric.name} {'has drifted to' if alarm.kind == 'drift' else 'is'}"
+        f"{result.check}{where}: {metric.name} {verb}"
         f" {value:.4g}{unit}, {share}{'above' if metric.better == 'lower' else 'below'}"
         f" {against} {baseline:.4g}{unit}"
     )

@@ -35,14 +35,19 @@ def median(values: Sequence[float]) -> float:
 
 
 def centre_and_spread(values: Sequence[float]) -> tuple[float, float]:
-    """The median, and the standard deviation of all but the wild values."""
+    """The median, and the standard deviation less wild values and less any trend."""
     centre = median(values)
     distances = sorted([abs(value - centre) for value in values])
     # With few values the median distance is often far too small, so the cut is generous.
     cut = 4.5 * MAD_TO_SIGMA * distances[len(distances) // 2]
     while distances[-1] > cut:
         distances.pop()
-    return centre, math.hypot(*distances) / math.sqrt(max(len(distances) - 1, 1))
+    spread = math.hypot(*distances) / math.sqrt(max(len(distances) - 1, 1))
+    if len(values) < 8:
+        return centre, spread
+    # A drift would pass for noise, and hide behind it. It adds little from night to night.
+    nightly = math.dist(values[1:], values[:-1]) / math.sqrt(2 * (len(values) - 1))
+    return centre, min(spread, 1.15 * nightly)
 
 
 def fleet_noise(spreads: Sequence[tuple[float, int]]) -> float:
