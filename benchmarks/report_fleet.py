@@ -25,7 +25,7 @@ CARD_CHECKS = [
 
 def healthy_node(name: str, night: int = 0, cards: int = 8, cann: str = "8.5.0") -> NodeReport:
     """With 8 cards it has 301 results."""
-    noise = random.Random(f"{name} {night}")
+    noise = random.Random(f"{name!a} {night}")
 
     def passed(check: str, devices: list[int], level: float = 0) -> Result:
         value = noise.gauss(level, level / 100)

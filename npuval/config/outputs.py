@@ -63,9 +63,9 @@ class Mentions(Section):
     critical: People = Field(default_factory=list)
     """Failures, a crashed run, a missed night."""
     warning: People = Field(default_factory=list)
-    """Slowdowns, outliers, drift, flaky checks."""
+    """Slowdowns, outliers, drift, flaky checks, unreachable nodes."""
     notice: People = Field(default_factory=list)
-    """Lost coverage, unreachable nodes."""
+    """Lost coverage."""
 
 
 class SlackSettings(Section):

@@ -90,16 +90,18 @@ def _worst_first(node: NodeReport) -> list[Result]:
 
 def _finding(finding: Finding, now: datetime) -> str:
     labels = [finding.state, *["muted"] * finding.muted, *["simulated"] * finding.simulated]
-    title = f"**{finding.kind.capitalize()}: {_text(words.place(finding))}** ({', '.join(labels)})"
-    lines = [_text(finding.summary)]
+    title = (
+        f"**{finding.kind.capitalize()} on {_text(words.place(finding))}** ({', '.join(labels)})"
+    )
+    lines = [("Was: " if finding.state == "recovered" else "") + _text(words.story(finding))]
     if finding.state != "recovered":
         changes = words.changes(finding)
         facts = [words.measured(finding), words.since(finding, now)]
         lines += [
             _text("; ".join(filter(None, facts))),
             changes and f"Changed: {_text(changes)}",
-            f"What to do: {_text(finding.advice, 500)}" if finding.advice else "",
-            f"Repeat: {_code(finding.command)}" if finding.command else "",
+            f"What to do: {_text(words.advice(finding), 500)}",
+            f"Repeat: {_code(words.repeat(finding))}" if finding.nodes else "",
         ]
     return title + "\n" + "".join(f"\n- {text}" for text in lines if text)
 

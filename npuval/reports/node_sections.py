@@ -10,6 +10,7 @@ from markupsafe import Markup
 from npuval.models import Finding, NodeReport, Outcome, Result
 from npuval.reports import words
 from npuval.reports.link_matrix import link_matrix
+from npuval.reports.ranking import is_slow
 
 # The first nodes are the worst and the ones that people open, so they get a larger share.
 FIRST_NODES = 32
@@ -91,7 +92,8 @@ def _view(macros: Any, node: NodeReport, findings: Sequence[Finding], alone: boo
         elif result.outcome is not Outcome.PASSED:
             wrong.append(result)
     counts = words.outcome_counts([node]) if node.results else ""
-    brief = (node.reason, counts, words.hardware(node), node.rack and f"rack {node.rack}")
+    slow = ", ".join(words.gist(finding) for finding in findings[:3] if is_slow(finding))
+    brief = (node.reason, slow, counts, words.hardware(node), node.rack and f"rack {node.rack}")
     versions = (f"{name} {version}" for name, version in node.software.items() if version)
     return NodeView(
         node=node,

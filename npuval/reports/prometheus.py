@@ -4,7 +4,7 @@ import base64
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -15,18 +15,30 @@ from prometheus_client.exposition import default_handler
 from prometheus_client.registry import Collector
 
 from npuval.config.outputs import PrometheusSettings
+from npuval.history import History, HistoryError
 from npuval.models import NodeReport, Outcome, RunReport, Status
 from npuval.reports import words
 from npuval.reports.ranking import SEVERITIES
 from npuval.time_limit import within
 
+NODE_MEMORY = timedelta(days=7)
+"""A node that no run has included for this long has left the cluster."""
+
 
 def publish(
-    report: RunReport, settings: PrometheusSettings, last_complete_run: datetime | None
+    report: RunReport,
+    settings: PrometheusSettings,
+    last_complete_run: datetime | None,
+    history: History | None = None,
 ) -> None:
-    """Replace the last run's metrics. A target that fails is noted in `report.problems`."""
+    """Replace the last run's metrics. A target that fails is noted in `report.problems`.
+
+    With `history`, a run of a few nodes does not wipe out what is known about the others.
+    """
+    if not (settings.textfile or settings.pushgateway):
+        return
     registry = CollectorRegistry()
-    registry.register(_RunMetrics(report, last_complete_run))
+    registry.register(_RunMetrics(_whole_cluster(report, history), last_complete_run))
     targets: dict[str, Callable[[], None]] = {}
     if settings.textfile:
         targets[str(settings.textfile)] = partial(_write, settings.textfile, registry)
@@ -38,6 +50,24 @@ def publish(
         except Exception as error:  # urllib raises more kinds than OSError.
             why = words.line(getattr(error, "strerror", None) or error, 200)
             report.problems.append(f"Prometheus metrics did not reach {name}: {why}")
+
+
+def _whole_cluster(report: RunReport, history: History | None) -> RunReport:
+    if history is None:
+        return report
+    present = {node.name for node in report.nodes}
+    try:
+        others = [
+            node
+            for name, (_, seen) in history.last_status().items()
+            if name not in present and report.started_at - seen <= NODE_MEMORY
+            for _, _, node in history.node_reports(name, 1)
+        ]
+        findings = history.findings()
+    except HistoryError as error:
+        report.problems.append(f"Prometheus metrics cover only this run's nodes: {error}")
+        return report
+    return report.model_copy(update={"nodes": report.nodes + others, "findings": findings})
 
 
 def _write(path: Path, registry: CollectorRegistry) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from npuval.models import Finding, FindingKind, NodeReport, Result, RunReport, Status
+from npuval.verdicts.cases import worst_first
 
 Severity = Literal["critical", "warning", "notice"]
 
@@ -14,10 +15,10 @@ SEVERITIES: dict[FindingKind, Severity] = {
     "outlier": "warning",
     "drift": "warning",
     "flaky": "warning",
-    "unreachable": "notice",
+    "unreachable": "warning",
     "coverage": "notice",
 }
-_KINDS, _STATUSES = list(SEVERITIES), list(Status)
+_STATUSES = list(Status)
 
 
 def is_slow(finding: Finding) -> bool:
@@ -25,37 +26,23 @@ def is_slow(finding: Finding) -> bool:
     return finding.kind in ("slowdown", "outlier", "drift") and finding.state != "recovered"
 
 
-def worst_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """Open before muted before recovered; then by kind, news first, the widest first."""
-    return sorted(
-        findings,
-        key=lambda finding: (
-            finding.state == "recovered",
-            finding.muted,
-            _KINDS.index(finding.kind),
-            finding.state != "new",
-            -len(finding.nodes),
-        ),
-    )
-
-
 def worst_nodes(nodes: Iterable[NodeReport]) -> list[NodeReport]:
     return sorted(nodes, key=lambda node: _STATUSES.index(node.status))
 
 
 def findings_to_show(report: RunReport) -> list[Finding]:
-    """The findings, worst first. Trouble that no finding names is added, so that a run which
-    could not be judged never looks clean."""
-    named = {name for f in report.findings if f.state != "recovered" for name in f.nodes}
+    """The findings, worst first. A run that has none, as one that was never judged, gets its
+    failures and unreachable nodes instead, so that it cannot look clean."""
+    if report.findings:
+        return worst_first(report.findings)
     alike: dict[tuple[str | None, bool], list[tuple[str, Result | None]]] = defaultdict(list)
     for node in report.nodes:
-        if node.name in named or node.status not in (Status.FAILED, Status.UNREACHABLE):
-            continue
         failure = next((result for result in node.results if result.outcome.is_failure), None)
         if failure or node.status is Status.UNREACHABLE:
             alike[failure.check if failure else None, node.simulated].append((node.name, failure))
-    added = [_unjudged(report, nodes, simulated) for (_, simulated), nodes in alike.items()]
-    return worst_findings(report.findings + added)
+    return worst_first(
+        _unjudged(report, nodes, simulated) for (_, simulated), nodes in alike.items()
+    )
 
 
 def _unjudged(

@@ -1,6 +1,7 @@
 """The sentences that the terminal, Slack, Prefect and the page share. All are plain text."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -98,7 +99,7 @@ def coverage_line(report: RunReport) -> str:
         return f"{text}; {line(overdue.node, 60)} has never been validated"
     if overdue and overdue.last_validated and overdue.last_validated < report.started_at:
         waited = span((report.started_at - overdue.last_validated).total_seconds())
-        return f"{text}; longest without: {line(overdue.node, 60)}, {waited}"
+        return f"{text}; {line(overdue.node, 60)} has gone longest without, {waited}"
     return f"{text}; none is overdue" if 0 < validated == len(report.nodes) else text
 
 
@@ -142,9 +143,55 @@ def place(finding: Finding) -> str:
     return f"{nodes} {line(name_cards(finding.devices), 60)}".strip()
 
 
+def story(finding: Finding) -> str:
+    """The summary, with the check's name if it lacks it."""
+    named = (finding.check or "") in finding.summary or finding.kind == "unreachable"
+    return line(finding.summary if named else f"{finding.check}: {finding.summary}", 600)
+
+
+def gist(finding: Finding) -> str:
+    """Shorter than `story`, for a list."""
+    text = line(story(finding), 120)
+    if finding.check and finding.value is not None and finding.baseline:
+        change = finding.value / finding.baseline - 1
+        text = f"{line(finding.check, 80)} {'up' if change > 0 else 'down'} {abs(change):.0%}"
+        text += " on its peers" if finding.kind == "outlier" else ""
+    if finding.state == "recovered":
+        return f"Was: {text}"
+    return f"{text}, after {changes(finding)}" if finding.changed else text
+
+
+def advice(finding: Finding) -> str:
+    """The finding's own advice, else the first step for its kind."""
+    if finding.advice:
+        return line(finding.advice, 600)
+    accept = f"npuval accept {line(finding.id, 40) or 'ID'}"
+    if finding.kind == "unreachable":
+        return "Check its power, network and login; mute it if it is under maintenance."
+    if finding.kind == "coverage":
+        return f"Restore what is missing; if it is meant to be so, run: {accept}"
+    if finding.kind == "flaky":
+        return "Repeat the check a few times; suspect the hardware if only this node flips."
+    if finding.changed:
+        return "Roll the change back on one node and repeat the check."
+    if finding.kind == "failure":
+        return "Keep jobs off it, read the log and repeat the check."
+    return f"Check its cooling, links and load; if this level is the new normal, run: {accept}"
+
+
+def repeat(finding: Finding) -> str:
+    """The command that repeats the finding on up to two of its nodes: a path needs both ends."""
+    if finding.command or not finding.nodes:
+        return finding.command or ""
+    command = ["npuval", "run", "--nodes", ",".join(finding.nodes[:2])]
+    if finding.check:
+        command += ["--only", finding.check]
+    return shlex.join(command)
+
+
 def measured(finding: Finding) -> str:
-    """Such as `12.1 GB/s against 24 GB/s (-50%)`; nothing for a finding without a value."""
-    if finding.value is None or finding.baseline is None:
+    """Such as `12.1 GB/s against 24 GB/s (-50%)`, unless the summary has said so."""
+    if finding.value is None or finding.baseline is None or "%" in finding.summary:
         return ""
     unit = f" {line(finding.unit, 20)}" if finding.unit else ""
     usual = "its peers'" if finding.kind == "outlier" else "a baseline of"

@@ -10,7 +10,8 @@ from urllib.parse import quote
 from npuval.config.outputs import Mentions, is_web_address
 from npuval.models import Finding, RunReport
 from npuval.reports import words
-from npuval.reports.ranking import SEVERITIES, Severity, worst_findings
+from npuval.reports.ranking import SEVERITIES, Severity
+from npuval.verdicts.cases import worst_first
 
 MAX_FINDINGS = 8
 # Slack documents 50 blocks of 3,000 characters, but refuses messages from about 11,000 in all.
@@ -31,7 +32,7 @@ def digest(
     report: RunReport, news: Sequence[Finding], still_open: Sequence[Finding], mentions: Mentions
 ) -> Message:
     """`news` is told in full and may ping; `still_open` is a reminder, and pings nobody."""
-    findings = worst_findings(news) + worst_findings(still_open)
+    findings = worst_first(news) + worst_first(still_open)
     labels = [_label(finding, is_news=index < len(news)) for index, finding in enumerate(findings)]
     tally = Counter(label.partition(" (")[0] for label in labels)
     title = ", ".join(f"{times:,} {label.lower()}" for label, times in tally.items())
@@ -45,7 +46,7 @@ def digest(
         if lines and size > MAX_FINDINGS_CHARACTERS:
             break
         blocks.append(block)
-        lines.append(escape(f"{label}: {_subject(finding)}: {finding.summary}", 200))
+        lines.append(escape(f"{label}: {_subject(finding)}: {words.story(finding)}", 200))
     if left := findings[len(lines) :]:
         kinds = ", ".join(f"{n:,} {kind}" for kind, n in Counter(f.kind for f in left).items())
         nodes = words.node_range(list({name for finding in left for name in finding.nodes}), 150)
@@ -97,8 +98,7 @@ def _finding(finding: Finding, label: str, report: RunReport) -> str:
     recovered = finding.state == "recovered"
     emoji = ":white_check_mark:" if recovered else _EMOJI[SEVERITIES[finding.kind]]
     lines = [f"{emoji} *{label}: {escape(_subject(finding), 220)}*"]
-    check = "" if (finding.check or "") in finding.summary else f"{finding.check}: "
-    lines.append(("Was: " if recovered else "") + escape(check + finding.summary, 450))
+    lines.append(("Was: " if recovered else "") + escape(words.story(finding), 450))
     if recovered:
         lasted = words.span((report.started_at - finding.first_seen).total_seconds())
         return "\n".join([*lines, f"It was open for {lasted}."])
@@ -109,10 +109,9 @@ def _finding(finding: Finding, label: str, report: RunReport) -> str:
     lines.append(escape(" · ".join(filter(None, facts)), 250))
     if finding.changed:
         lines.append(f"*Changed:* {escape(words.changes(finding))}")
-    if finding.advice:
-        lines.append(f"*What to do:* {escape(finding.advice, 400)}")
-    if finding.command:
-        command = words.line(finding.command, 600).replace("`", "`\N{ZERO WIDTH SPACE}")
+    lines.append(f"*What to do:* {escape(words.advice(finding), 400)}")
+    if command := words.repeat(finding):
+        command = words.line(command, 600).replace("`", "`\N{ZERO WIDTH SPACE}")
         lines.append(f"```{_entities(command, 600)}```")
     return "\n".join(lines)
 
