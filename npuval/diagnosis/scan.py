@@ -56,6 +56,7 @@ def _windows(blocks: Iterable[bytes]) -> Iterator[bytes]:
     rest = b""
     for block in blocks:
         data = rest + block.replace(b"\r", b"\n")
+        data = data.replace("\u00a0".encode(), b" ")  # Copied from a web page.
         end = data.rfind(b"\n") + 1
         if len(data) - end > _OVERLAP_BYTES:
             # A number cut in two could look like a code.

@@ -93,6 +93,7 @@ def test_ranges():
         "a.example.org",
         "b",
     ]
+    assert list(read_hosts("n5555555555[9-10]")) == ["n55555555559", "n555555555510"]
     assert read_hosts("hosts,") == {"hosts": None}
 
 

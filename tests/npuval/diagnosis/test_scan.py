@@ -97,6 +97,10 @@ def test_the_cause_beats_its_consequence_wherever_it_stands(cause, telling, misl
         assert diagnose(*texts).cause == diagnose("\n".join(texts)).cause == cause
 
 
+def test_a_log_copied_from_a_web_page():
+    assert diagnose("error\u00a0code\u00a0is\u00a0507015").cause == "kernel-fault"
+
+
 def test_among_equals_the_first_wins():
     assert diagnose("EL0004: x\nEJ0001: y").cause == "out-of-memory"
     assert diagnose("EJ0001: y\nEL0004: x").cause == "device-busy"
@@ -123,7 +127,7 @@ def test_every_cause_is_tested_and_documented():
 
 
 @given(
-    st.sampled_from(SIGNED), st.integers(1, 300), st.integers(3900, 4500), st.sampled_from(" \n")
+    st.sampled_from(SIGNED), st.integers(700, 5000), st.integers(4100, 9000), st.sampled_from(" \n")
 )
 def test_where_a_log_is_cut_makes_no_difference(signed, size, padding, separator):
     cause, line = signed
