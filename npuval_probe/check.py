@@ -55,7 +55,8 @@ class Inconclusive(Exception):
 @dataclass(frozen=True)
 class Check:
     name: str
-    function: Callable[[Job], None]
+    function: Callable[[Job], None] | None
+    """None for a suite's case, which only the node can import."""
     summary: str = ""
     on: On = On.CARD
     processes: int = 1

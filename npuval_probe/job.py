@@ -41,7 +41,8 @@ class Job:
     deadline: float = 60.0
     rendezvous: Rendezvous | None = None
     peer: Connection | None = None
-    """In a check of two processes, the line to the other. It pickles as a Queue does."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What the controller found and what it expects, for the `stack` checks."""
     metrics: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, int | float | str] = field(default_factory=dict)
     """Facts for the result, such as the size that was used."""
@@ -73,6 +74,15 @@ class Job:
         if not self.cards:
             return "the host"
         return f"card {self.cards[self.index if index is None else index].card}"
+
+    def send(self, thing: object) -> None:
+        """To the other process, in a check of two. It pickles as multiprocessing's Queue does."""
+        assert self.peer, "send() is for checks of two processes"
+        self.peer.send(thing)
+
+    def receive(self) -> Any:
+        assert self.peer, "receive() is for checks of two processes"
+        return self.peer.recv()
 
     def synchronize(self) -> None:
         """Wait for this rank's device. Its errors are asynchronous, and surface here."""

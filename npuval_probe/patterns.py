@@ -1,10 +1,13 @@
-"""Test data that shows where it was damaged. It is built and compared on the host."""
+"""Test data that shows where it was damaged, and what checks expect of it, on the host."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from npuval_probe.check import WrongData
+from npuval_probe.check import Failure, WrongData
+from npuval_probe.job import Job
 from npuval_probe.lazy import Tensor, torch
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -50,3 +53,20 @@ def expect_same(got: Tensor, expected: Tensor, fault: str, suspects: Iterable[in
             f"element {first} is {got[first].item()}, expected {expected[first].item()}",
             suspects,
         )
+
+
+def expect_on(job: Job, thing: Any, index: int, what: str) -> None:
+    """A tensor, storage, stream or event belongs to torch's device `index`."""
+    if str(thing.device) != f"npu:{index}":
+        raise Failure(f"{what} is on {thing.device}, not on {job.name(index)} (npu:{index})")
+
+
+@contextlib.contextmanager
+def expect_refusal(job: Job, what: str, message: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if message not in str(error):
+            raise
+    else:
+        raise Failure(f"{what} was accepted on {job.name()}; expected: {message}")

@@ -1,0 +1,69 @@
+"""What a stack can do, found by trying it. Version numbers mislead: old lines get new features."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Callable, Optional
+
+from npuval_probe.lazy import dist, torch, torch_npu
+
+Probe = Callable[[], Optional[str]]
+
+LAZY_CONTEXTS_ENV = {"ACL_OP_INIT_MODE": "1"}
+"""Starting the operator compiler eagerly would open card 0."""
+
+_IPC_UNSUPPORTED = ("ERR00007", "interprocess is not supported", "IPC Event is not support")
+
+
+def has_context(index: int) -> bool:
+    if hasattr(torch_npu._C, "_npu_hasPrimaryContext"):
+        return bool(torch_npu._C._npu_hasPrimaryContext(index))
+    active = ctypes.c_int32()
+    ask = ctypes.CDLL("libascendcl.so").aclrtGetPrimaryCtxState
+    if code := ask(ctypes.c_int32(index), None, ctypes.byref(active)):
+        raise RuntimeError(f"aclrtGetPrimaryCtxState returned {code}")
+    return bool(active.value)
+
+
+def _lazy_contexts() -> str | None:
+    torch.npu.init()
+    try:
+        opened = has_context(0)
+    except (AttributeError, OSError, RuntimeError):
+        return "this CANN cannot tell which cards have a context"
+    return "this CANN opens card 0 by itself, as those before 8.3 do" if opened else None
+
+
+def _ipc_events() -> str | None:
+    # Older releases accept `interprocess=True` and ignore it.
+    if not hasattr(torch.npu.Event, "from_ipc_handle"):
+        return "this torch_npu has no interprocess events"
+    try:
+        torch.npu.Event(interprocess=True)
+    except RuntimeError as error:
+        if any(sign in str(error) for sign in _IPC_UNSUPPORTED):
+            return "interprocess (IPC) events are not supported by this CANN, chip or page size"
+        # Any other error is a fault, which the checks are there to report.
+    return None
+
+
+def _prefetch() -> str | None:
+    return None if hasattr(torch_npu, "npu_prefetch") else "this torch_npu has no npu_prefetch"
+
+
+def _collectives() -> str | None:
+    return None if dist.is_available() else "this torch was built without torch.distributed"
+
+
+def _gloo() -> str | None:
+    return _collectives() or (None if dist.is_gloo_available() else "this torch has no gloo")
+
+
+# Each returns why the feature is missing. Contexts go first, before anything opens a card.
+ON_CARDS: dict[str, Probe] = {
+    "lazy_contexts": _lazy_contexts,
+    "ipc_events": _ipc_events,
+    "prefetch": _prefetch,
+    "collectives": _collectives,
+}
+ON_HOST: dict[str, Probe] = {"collectives": _gloo}

@@ -1,0 +1,32 @@
+"""Host ports for HCCL and for ranks to meet on."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import socket
+
+BLOCK = 64
+"""HCCL takes 32 ports from its base port; the rest of a block is ours."""
+
+# Above Linux's ephemeral ports and HCCL's default of 60000, so that neither takes them meanwhile.
+_BASES = range(61024, 65440, BLOCK)
+_turn = itertools.count(os.getpid() * 7)
+
+
+def free_block() -> int:
+    """The first of BLOCK free ports. Successive calls give different blocks."""
+    for _ in _BASES:
+        base = _BASES[next(_turn) % len(_BASES)]
+        if all(map(_is_free, range(base, base + BLOCK))):
+            return base
+    raise OSError(f"no {BLOCK} free ports in a row above {_BASES[0]}")
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as trial:
+        try:
+            trial.bind(("", port))
+        except OSError:
+            return False
+    return True

@@ -1,0 +1,83 @@
+"""Owning a whole process tree on Linux, daemons included."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+
+# The driver frees a card's memory before its process is gone, which takes seconds.
+DYING_SECONDS = 30.0
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    state: str
+    resident_bytes: int
+
+
+def adopt_orphans() -> None:
+    """From now on no descendant can leave our tree, whatever it does with forks and sessions."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def on_parent_death(signal_number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal_number), 0, 0, 0)
+
+
+def descendants(spare: Collection[int] = ()) -> list[Process]:
+    """All below this process, but for `spare` themselves."""
+    children: dict[int, list[Process]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            resident = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+            process = Process(int(name), int(fields[1]), fields[0].decode(), resident)
+            children.setdefault(process.parent, []).append(process)
+    found = children.pop(os.getpid(), [])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return [process for process in found if process.pid not in spare]
+
+
+def send(pid: int, signal_number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal_number)
+
+
+def end_descendants(spare: Collection[int] = (), seconds: float = DYING_SECONDS) -> list[int]:
+    """Kill and reap the tree below this process. Returns those that would not die."""
+    deadline = time.monotonic() + seconds
+    while _has_children():
+        left = descendants(spare)
+        if not left or time.monotonic() > deadline:
+            return [process.pid for process in left]
+        for process in left:
+            send(process.pid, signal.SIGKILL)
+        time.sleep(0.01)
+        for process in left:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(process.pid, os.WNOHANG)
+    return []
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def available_memory_bytes() -> int:
+    with open("/proc/meminfo") as file:
+        return next(int(line.split()[1]) << 10 for line in file if line.startswith("MemAvailable"))

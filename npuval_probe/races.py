@@ -1,0 +1,91 @@
+"""Setting up a real race, so that a wait which does nothing shows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+from npuval_probe.check import Inconclusive, WrongData
+from npuval_probe.job import Job
+from npuval_probe.lazy import torch
+from npuval_probe.patterns import pattern
+
+HEAD_STARTS = (0.03, 0.15, 0.6, 2.0)
+"""Seconds for which a marker is held back. A loaded host needs the longer ones."""
+
+RACE_ENV = {"ASCEND_LAUNCH_BLOCKING": "0"}
+
+_SLEEP_CYCLES = 1_000_000
+_MOST_MATMULS = 2000
+
+
+class LateMarker:
+    """A marker on the card, written by a stream that is first kept busy."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.stream = torch.npu.Stream(job.index)
+        self._reader = torch.npu.Stream(job.index)
+        self._old, self._new = pattern(64, seed=1), pattern(64, seed=2)
+        self._marker, self._source = self._old.to(job.device), self._new.to(job.device)
+        job.synchronize()
+        with torch.npu.stream(self.stream):
+            self._keep_busy = _busy_work(job)
+            self._marker.copy_(self._source)  # An operator's first use is slow.
+
+    def write_after(self, seconds: float) -> None:
+        """Put the old value back now, and queue the new one behind `seconds` of work."""
+        self._job.synchronize()
+        self._marker.copy_(self._old)
+        self._job.synchronize()
+        with torch.npu.stream(self.stream):
+            self._keep_busy(seconds)
+            self._marker.copy_(self._source)
+
+    def is_written(self, stream: Any = None) -> bool:
+        """Read the marker on another stream, which does not wait unless it was told to."""
+        with torch.npu.stream(stream or self._reader):
+            return bool(torch.equal(self._marker.cpu(), self._new))
+
+    def expect_written(self, wait: str, stream: Any = None) -> None:
+        if not self.is_written(stream):
+            raise WrongData(
+                f"{wait} did not wait on {self._job.name()}: stale data was read after it",
+                self._job.own_card,
+            )
+
+
+def no_race() -> Inconclusive:
+    return Inconclusive("the stream could not be kept busy, so a missing wait would not have shown")
+
+
+def _busy_work(job: Job) -> Callable[[float], None]:
+    """A function that queues about that many seconds of work on the current stream."""
+    try:
+        sleep_seconds = _time(lambda: torch.npu._sleep(_SLEEP_CYCLES))
+    except (AttributeError, RuntimeError):
+        pass  # Most stacks lack it, and say so before anything is queued.
+    else:
+        return lambda seconds: torch.npu._sleep(int(_SLEEP_CYCLES * seconds / sleep_seconds))
+
+    total_bytes = torch.npu.mem_get_info(job.index)[1]
+    side = 8192 if total_bytes > 16 << 30 else 256
+    factor = torch.ones(side, side, dtype=torch.float16).to(job.device)
+    product = torch.empty_like(factor)
+    matmul_seconds = _time(lambda: torch.mm(factor, factor, out=product))
+
+    def multiply(seconds: float) -> None:
+        for _ in range(min(math.ceil(seconds / matmul_seconds), _MOST_MATMULS)):
+            torch.mm(factor, factor, out=product)
+
+    return multiply
+
+
+def _time(work: Callable[[], object]) -> float:
+    start, end = (torch.npu.Event(enable_timing=True) for _ in range(2))
+    work()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return max(float(start.elapsed_time(end)) / 1000, 1e-5)

@@ -1,0 +1,36 @@
+"""Imports the stack once, and forks a keeper for each job.
+
+It touches no device and runs no operator: after either, a forked child hangs.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import socket
+import sys
+
+from npuval_probe import catalogue, keeper, worker
+
+
+def main() -> None:
+    line = socket.socket(fileno=int(sys.argv[1]))
+    # Collections during imports find nothing, and in a child they would copy every page.
+    gc.disable()
+    worker.import_stack()
+    catalogue.built_in()
+    gc.freeze()
+    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    line.sendall(b".")
+    while descriptors := socket.recv_fds(line, 1, 1)[1]:
+        if os.fork() == 0:
+            line.close()
+            keeper.main(descriptors[0])
+        os.close(descriptors[0])
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
