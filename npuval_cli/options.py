@@ -12,3 +12,49 @@ ConfigFile = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+Level = Annotated[
+    str,
+    typer.Option(
+        metavar="quick|standard|deep", help="About 2, 10 or 60 minutes on a node of 8 cards."
+    ),
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATTERN", help="Only these checks: a tag or a glob of names. Repeatable."
+    ),
+]
+Skip = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Not these checks. Repeatable.")
+]
+Cards = Annotated[
+    str | None,
+    typer.Option(metavar="0,5", help="Only these cards, numbered as npu-smi shows them."),
+]
+Suites = Annotated[
+    list[Path] | None,
+    typer.Option("--suite", metavar="PATH", help="Add a unittest file or folder. Repeatable."),
+]
+Python = Annotated[
+    str | None, typer.Option(metavar="PATH", help="The node's training interpreter.")
+]
+Timeout = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="The deadline of each check, after imports.")
+]
+Simulate = Annotated[
+    str | None, typer.Option(metavar="CHIPxCOUNT", help="Simulate the NPUs, as in 910B3x8.")
+]
+Faults = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--fault", metavar="NAME[@CARD[-CARD]]", help="Inject a simulated fault. Repeatable."
+    ),
+]
+Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML.")]
+OneNode = Annotated[
+    str | None,
+    typer.Option(
+        "--node", metavar="NAME", help="One of the config's nodes. Default: this machine."
+    ),
+]

@@ -16,7 +16,7 @@ from npuval.text_files import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_TOP_LEVEL = {*Config.model_fields, "defaults"} - {"path", "home"}
+_TOP_LEVEL = {*Config.model_fields, "defaults"} - {"path", "home", "flags", "this_machine"}
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -26,7 +26,7 @@ def load_config(path: Path | None = None) -> Config:
     if path is None and Path("npuval.toml").exists():
         path = Path("npuval.toml")
     if path is None:
-        return Config(nodes=[this_machine({})])
+        return Config(nodes=[_this_machine({})], this_machine=_this_machine({}))
     text = read_text(path)
     try:
         return _build(tomllib.loads(text), path.absolute())
@@ -36,7 +36,7 @@ def load_config(path: Path | None = None) -> Config:
         raise UsageError(f"{path}: {error}") from None
 
 
-def this_machine(defaults: dict[str, Any]) -> Node:
+def _this_machine(defaults: dict[str, Any]) -> Node:
     keys = {**defaults, "launcher": "local", "queue": None, "name": socket.gethostname()}
     return validate(Node, keys, "defaults")
 
@@ -75,8 +75,9 @@ def _build(file: dict[str, Any], path: Path) -> Config:
         raise UsageError(f"unknown key {key!r}{hint or near_miss(key, _TOP_LEVEL)}")
     defaults = file.pop("defaults", {})
     validate(NodeSettings, defaults, "defaults")
-    nodes = _nodes(file.pop("nodes", []), defaults) or [this_machine(defaults)]
-    config = validate(Config, {**file, "nodes": nodes, "path": path}, "")
+    here = _this_machine(defaults)
+    nodes = _nodes(file.pop("nodes", []), defaults) or [here]
+    config = validate(Config, {**file, "nodes": nodes, "this_machine": here, "path": path}, "")
 
     def beside_file(relative: Path | str) -> Path:
         return path.parent / Path(relative).expanduser()

@@ -1,6 +1,7 @@
 """The keys of `npuval.toml`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -11,6 +12,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    PositiveInt,
     model_validator,
 )
 
@@ -19,7 +21,7 @@ from npuval.config.fabric import FabricSettings
 from npuval.config.outputs import PrometheusSettings, SlackSettings, StorageSettings
 from npuval.config.section import Section
 from npuval.config.verdicts import VerdictSettings
-from npuval.errors import near_miss
+from npuval.errors import UsageError, near_miss
 
 LAUNCHERS = ("ssh", "local", "srun")
 
@@ -42,7 +44,7 @@ def _as_text(value: object) -> object:
 
 def _variable_names(env: dict[str, str]) -> dict[str, str]:
     for name, value in env.items():
-        if not name or "=" in name or "\0" in name + value:
+        if not (name.isidentifier() and name.isascii()) or "\0" in value:
             raise ValueError(f"{name!r} cannot be an environment variable")
     return env
 
@@ -98,6 +100,8 @@ class NodeSettings(Section):
     release: Command | None = None
     timeout_seconds: PositiveFloat | None = None
     """Replaces every check's own deadline."""
+    memory_mb: PositiveInt | None = None
+    """Of the host, for one check. Default: half of what is free."""
     import_seconds: PositiveFloat = 180
     connect_seconds: PositiveFloat = 60
     silence_seconds: Annotated[float, Field(ge=2)] = 60
@@ -130,6 +134,9 @@ class Config(Section):
 
     path: Path | None = None
     home: Path = Field(default_factory=state_folder)
+    flags: list[str] = []
+    """Those that overrode the file. The command that repeats a result needs them too."""
+    this_machine: Node | None = None
     nodes: list[Node] = []
     suites: list[Suite] = []
     check_files: list[Path] = []
@@ -142,6 +149,15 @@ class Config(Section):
     verdicts: VerdictSettings = Field(default_factory=VerdictSettings)
     slack: SlackSettings = Field(default_factory=SlackSettings)
     prometheus: PrometheusSettings = Field(default_factory=PrometheusSettings)
+
+    def choose(self, names: Sequence[str], where: str) -> Self:
+        """The same, with only these of its nodes."""
+        known = {node.name: node for node in self.nodes}
+        for name in names:
+            if name not in known:
+                among = self.path or "the cluster, which without a config is this machine"
+                raise UsageError(f"{where}: no node {name!r} in {among}{near_miss(name, known)}")
+        return self.model_copy(update={"nodes": [known[name] for name in dict.fromkeys(names)]})
 
     @property
     def history_url(self) -> str:

@@ -1,0 +1,1 @@
+"""Validating one node: reaching its probe, discovery, and running checks there."""

@@ -1,0 +1,166 @@
+"""Runs one check across its cards, and makes sure of every failure before it is believed."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from npuval.diagnosis import diagnose
+from npuval.models import Outcome, Result, name_cards
+from npuval.node.attempts import HARDWARE_CAUSES, Attempt
+from npuval.node.jobs import Jobs
+from npuval.node.occupancy import Occupancy
+from npuval.placement import Place
+from npuval.planning import Step, Usable
+from npuval_probe.check import Check
+from npuval_probe.processes import DYING_SECONDS
+
+CANARY = "stack.card_opens"
+
+# Another job's leftovers. They pass by themselves, and say nothing of the node.
+_PASSING_CAUSES = ("device-busy", "port-in-use")
+_HCCP_RETRY_SECONDS = 10.0
+
+
+@dataclass
+class Runner:
+    jobs: Jobs
+    usable: Usable
+    occupancy: Occupancy
+    notes: list[str]
+
+    def run(self, step: Step, attempts: list[Attempt]) -> None:
+        """Adds to `attempts` as they finish, so that they are kept if the node is lost."""
+        check = step.check
+        for number, places in enumerate(step.rounds):
+            if number and not check.passive:
+                self.occupancy.refresh()
+            refusals = {p: None if check.passive else self.usable.refusal(p) for p in places}
+            attempts += [skipped(check, place, why) for place, why in refusals.items() if why]
+            self._run_round(check, [p for p, why in refusals.items() if not why], attempts)
+        attempts += [skipped(check, place, reason) for place, reason in step.skips]
+        _compare_digests([attempt.result for attempt in attempts])
+
+    def _run_round(self, check: Check, places: list[Place], attempts: list[Attempt]) -> None:
+        doubtful = {}
+        for place, attempt in zip(places, self.jobs.run(check, places), strict=True):
+            if attempt.bad_exit and self.jobs.exits_badly(place):
+                attempt.bad_exit = None  # It is reported once.
+            # Wrong data stays wrong whatever a rerun says, unless forking itself is on trial.
+            is_final = attempt.survivors or (attempt.wrong_data and check.name != CANARY)
+            if attempt.went_wrong and not is_final:
+                doubtful[place] = attempt
+            else:
+                attempts.append(self._heed(check, place, attempt))
+        if doubtful:
+            confirmed = self._confirm(check, doubtful)
+            attempts += [self._heed(check, place, confirmed[place]) for place in doubtful]
+
+    def _confirm(self, check: Check, first: dict[Place, Attempt]) -> dict[Place, Attempt]:
+        if any(_cause(attempt) == "device-busy" for attempt in first.values()):
+            self.jobs.probe.pause(_HCCP_RETRY_SECONDS)
+        if not check.passive:
+            hung = any(attempt.result.outcome is Outcome.TIMED_OUT for attempt in first.values())
+            self.occupancy.refresh(DYING_SECONDS) if hung else self.occupancy.refresh()
+        free = [place for place in first if check.passive or not self.usable.refusal(place)]
+        second = dict(zip(free, self.jobs.run(check, free, fresh=True), strict=True))
+        if check.name == CANARY and self._forking_is_to_blame(check, first, second):
+            return first | second
+        return {
+            place: _both(attempt, second[place])
+            if place in second
+            else self._unconfirmed(place, attempt)
+            for place, attempt in first.items()
+        }
+
+    def _forking_is_to_blame(
+        self, canary: Check, forked: dict[Place, Attempt], fresh: dict[Place, Attempt]
+    ) -> bool:
+        fine = [place for place, attempt in fresh.items() if not attempt.went_wrong]
+        if self.jobs.isolation != "fork" or not fine:
+            return False
+        # A card that fails only now and then passes here, and is flaky.
+        if not any(attempt.went_wrong for attempt in self.jobs.run(canary, fine)):
+            return False
+        self.jobs.isolation = "spawn"
+        trouble = forked[fine[0]].bad_exit or forked[fine[0]].result
+        self.notes.append(
+            f"Forked processes fail here where fresh interpreters work ({trouble.reason}), so "
+            'every check got a fresh one. `isolation = "spawn"` saves the trial.'
+        )
+        return True
+
+    def _unconfirmed(self, place: Place, attempt: Attempt) -> Attempt:
+        """A failure beside someone's job may be that job's doing."""
+        job_arrived = self.occupancy.in_use or any(card in self.usable.busy for card in place)
+        if job_arrived and not attempt.wrong_data and _cause(attempt) not in HARDWARE_CAUSES:
+            attempt.bad_exit = None
+            if attempt.result.outcome.is_failure:
+                why = f"not confirmed, because {self.usable.refusal(place)}"
+                _restate(attempt.result, Outcome.INCONCLUSIVE, why)
+        return attempt
+
+    def _heed(self, check: Check, place: Place, attempt: Attempt) -> Attempt:
+        """Spare later checks from what this one ran into."""
+        result, barred = attempt.result, self.usable.barred
+        if attempt.bad_exit and attempt.bad_exit.outcome is Outcome.TIMED_OUT:
+            self.jobs.bad_exits |= {(card,) for card in attempt.bad_exit.suspects} or {()}
+        if attempt.survivors:
+            for cards in [(card,) for card in place]:
+                barred[cards] = f"a process of {check.name} on card {cards[0]} would not die"
+        elif not place or check.passive or check.tags[0] == "suite":
+            pass  # A suite's hang may well be the test's own.
+        elif check.name == CANARY and result.outcome.is_failure and not attempt.wrong_data:
+            barred[place] = f"card {place[0]} does not open"
+        elif result.outcome is Outcome.TIMED_OUT:
+            barred[place] = f"{name_cards([*place])} hung in {check.name}"
+            in_hung_pairs = Counter(card for cards in barred if len(cards) == 2 for card in cards)
+            for card in (card for card in place if in_hung_pairs[card] > 1):
+                barred.setdefault((card,), f"card {card} hung with two other cards")
+        return attempt
+
+
+def skipped(check: Check, place: Place, reason: str) -> Attempt:
+    outcome = Outcome.SKIPPED
+    return Attempt(Result(check=check.name, devices=[*place], outcome=outcome, reason=reason))
+
+
+def _cause(attempt: Attempt) -> str:
+    return diagnose(attempt.result.reason or "", attempt.log).cause
+
+
+def _restate(result: Result, outcome: Outcome, why: str) -> None:
+    result.reason = f"{why}: {result.reason}"
+    result.outcome = outcome
+
+
+def _both(first: Attempt, second: Attempt) -> Attempt:
+    """What a failure and its rerun in a fresh interpreter say together."""
+    log = f"{first.log}\n=== again, in a fresh interpreter ===\n{second.log}"
+    kept = second if second.result.outcome.is_failure and not first.wrong_data else first
+    if kept is first and first.bad_exit:
+        first.bad_exit = second.bad_exit or first.bad_exit
+        if not second.bad_exit:
+            _restate(first.bad_exit, Outcome.FLAKY, "exited well on a rerun")
+    elif kept is first and not first.wrong_data:
+        if second.result.outcome is not Outcome.PASSED:
+            _restate(first.result, Outcome.INCONCLUSIVE, f"a rerun was {second.result.outcome}")
+        elif _cause(first) in _PASSING_CAUSES:
+            kept = second
+        else:
+            _restate(first.result, Outcome.FLAKY, "passed on a rerun")
+    kept.log = log
+    return kept
+
+
+def _compare_digests(results: list[Result]) -> None:
+    """The same seeded work must give the same bits on every card."""
+    passed = [r for r in results if r.outcome is Outcome.PASSED and "digest" in r.details]
+    votes = Counter(result.details["digest"] for result in passed)
+    if len(votes) < 2:
+        return
+    usual, count = votes.most_common(1)[0]
+    has_majority = count > len(passed) / 2
+    for result in passed:
+        if not has_majority or result.details["digest"] != usual:
+            others = f"than {count} others agree on" if has_majority else "than another card"
+            result.outcome, result.metrics = Outcome.FAILED, []
+            result.reason = f"{name_cards(result.devices)} computes different bits {others}"

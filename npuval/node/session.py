@@ -1,0 +1,319 @@
+"""One visit to one node: `discover`, then `validate` each of `checks`, then `report`."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from enum import StrEnum
+from typing import Self
+
+from pydantic import ValidationError
+
+from npuval import planning
+from npuval.config import Node
+from npuval.diagnosis import diagnose
+from npuval.errors import UsageError
+from npuval.models import NodeReport, Outcome, Result, Status, status_of
+from npuval.node.attempts import Attempt
+from npuval.node.jobs import Jobs
+from npuval.node.occupancy import Occupancy
+from npuval.node.probe import CannotStart, Probe, ProbeError, Queued, Unreachable
+from npuval.node.runner import CANARY, Runner, skipped
+from npuval.node.suites import list_suites
+from npuval.node.survey import Survey, expectation, hardware_of
+from npuval.placement import Place
+from npuval.selection import Selection
+from npuval.shipment import Shipment
+from npuval_probe.check import Check, On
+from npuval_probe.hardware.cards import Card
+
+LOADS, AS_EXPECTED, FEATURES = "stack.loads", "stack.as_expected", "stack.features"
+CLEAN_EXIT = "stack.clean_exit"
+
+
+class Branch(StrEnum):
+    NPUS = "NPUs"
+    NO_NPUS = "no NPUs"
+    BROKEN = "broken stack"
+    BUSY = "busy"
+    ABSENT = "out of reach"
+
+
+class NodeSession:
+    """No method raises for what happens on the node: it shows in `report`."""
+
+    def __init__(
+        self,
+        node: Node,
+        selection: Selection,
+        shipment: Shipment,
+        *,
+        identity: str,
+        had_npus: bool = False,
+        finish: Callable[[Attempt], Result] = lambda attempt: attempt.result,
+    ) -> None:
+        """`identity` names a node without cards for the lock that keeps two runs apart.
+        `finish` completes each result, with its cause, log and command.
+        """
+        if node.expect.devices == 0 and not node.simulate:
+            # A torch_npu that is installed but cannot load would break `import torch`.
+            cpu_only = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "NPUVAL_NO_NPU": "1"}
+            node = node.model_copy(update={"env": node.env | cpu_only})
+        self.node, self.selection = node, selection
+        self.probe = Probe(node)
+        self.usable = planning.Usable()
+        self.jobs = Jobs(self.probe, node, selection.level, node.isolation)
+        self.jobs.sources = {name: {"file": file} for name, file in shipment.sources.items()}
+        self.checks: list[Check] = []
+        """What there is to validate, in order. Known after `discover`."""
+        self.usage_error: UsageError | None = None
+        self._shipment, self._identity, self._had_npus = shipment, identity, had_npus
+        self._finish = finish
+        self._started = time.monotonic()
+        self._report = NodeReport(
+            name=node.name, status=Status.INCOMPLETE, simulated=bool(node.simulate), rack=node.rack
+        )
+        self._results: dict[str, list[Result]] = {}
+        self._lost: tuple[Status, str] | None = None
+        self._runner = self._new_runner([])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.probe.close()
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return self._runner.occupancy
+
+    @property
+    def is_lost(self) -> bool:
+        return self._lost is not None
+
+    def discover(self, touch_cards: bool = True) -> Branch:
+        """Find the hardware and the stack; with `touch_cards`, open each card and probe features."""
+        with self.surviving_loss():
+            try:
+                self._look()
+            except CannotStart as error:
+                self._fail(LOADS, str(error), cause="environment")
+                self.usable.no_load = "the node's Python does not start"
+            if touch_cards:
+                self._try_cards()
+                self._choose_checks()
+        if self._lost:
+            return Branch.ABSENT
+        if any(result.outcome.is_failure for result in self._results.get(LOADS, [])):
+            return Branch.BROKEN
+        if self.occupancy.in_use:
+            return Branch.BUSY
+        return Branch.NPUS if self.usable.has_npus else Branch.NO_NPUS
+
+    def plan(self, check: Check) -> planning.Step:
+        return planning.plan(check, self.usable)
+
+    def results_of(self, check: Check) -> list[Result] | None:
+        """Those that there are already, as for the checks that discovery needs."""
+        return self._results.get(check.name)
+
+    def validate(self, check: Check, places: list[Place] | None = None) -> list[Result]:
+        """Run a check wherever it applies, or only in `places`."""
+        if check.name not in self._results and not self._lost:
+            with self.surviving_loss():
+                self._run(check, places)
+        return self._results.get(check.name, [])
+
+    def report(self, finished: bool = True) -> NodeReport:
+        results = [
+            result
+            for name, results in self._results.items()
+            for result in results
+            if self._belongs_in_report(name, result)
+        ]
+        stopped, reason = self._lost or (None, None)
+        if not stopped and self.occupancy.in_use:
+            stopped, reason = Status.BUSY, self.occupancy.in_use
+        if not stopped and not finished:
+            stopped, reason = Status.INCOMPLETE, "the run did not finish"
+        status = status_of(results, stopped)
+        if status is Status.INCOMPLETE and not reason:
+            reason = "no check gave a conclusive result"
+        seconds = round(time.monotonic() - self._started, 1)
+        facts = {"results": results, "status": status, "reason": reason, "seconds": seconds}
+        return self._report.model_copy(update=facts)
+
+    @contextlib.contextmanager
+    def surviving_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self.usage_error, self._lost = error, (Status.INCOMPLETE, str(error))
+        except ProbeError as error:
+            status = {Queued: Status.BUSY, Unreachable: Status.UNREACHABLE}.get(type(error))
+            self._lost = status or Status.INCOMPLETE, str(error)
+        except ValidationError as error:
+            self._lost = Status.INCOMPLETE, f"the probe's answer is no valid {error.title}"
+
+    def _look(self) -> None:
+        node = self.node
+        self.probe.start(self._shipment.archive)
+        entry = self.probe.ask(
+            "enter",
+            node.wait_seconds + 60,
+            identity=self._identity,
+            simulate=node.simulate and node.simulate.model_dump(),
+            wait_seconds=node.wait_seconds,
+        )
+        if not entry.get("entered"):
+            raise Queued("another npuval run is using the node")
+        survey = Survey.model_validate(self.probe.ask("survey", 300))
+        self._take_in(survey)
+        self._load_stack(survey)
+        if not self.usable.has_npus or survey.cards or self.usable.no_load:
+            return
+        self.occupancy.step_aside(
+            f"occupancy is unknown: {survey.npu_smi_error or 'npu-smi is not on the path'}"
+        )
+
+    def _take_in(self, survey: Survey) -> None:
+        self._report.hardware = hardware_of(survey.cards)
+        self._report.software = {name: v for name, v in survey.software.items() if v}
+        asked, visible = self.selection.cards, survey.visible_cards
+        if absent := sorted(set(asked) - set(visible)):
+            has = f"its cards are {', '.join(map(str, visible))}" if visible else "it has none"
+            message = f"--cards: {self.node.name} has no card {absent[0]}; {has}"
+            if len(absent) == len(asked) and not survey.npu_smi_error:
+                raise UsageError(message)
+            self._report.notes.append(message)
+        self.usable.cards = [card for card in visible if not asked or card in asked]
+        self.usable.family = self.jobs.family = self._report.hardware.family
+        self.jobs.cards, self.jobs.cpus = {card.card: card for card in survey.cards}, survey.cpus
+        self._runner = self._new_runner(survey.cards)
+
+    def _load_stack(self, survey: Survey) -> None:
+        why_npus = survey.why_npus(expectation(self.node), self._had_npus)
+        self.usable.has_npus = bool(why_npus)
+        error = survey.npu_smi_error if why_npus else None
+        cause = error and diagnose(error).cause
+        if cause == "device-busy":
+            return self.occupancy.step_aside(str(error))
+        seconds = self.node.import_seconds
+        if cause in ("driver", "environment"):
+            self._fail(LOADS, str(error))
+        else:
+            if self.jobs.isolation == "fork":
+                if not self.probe.ask("preload", seconds + 60, seconds=seconds).get("loaded"):
+                    self.jobs.isolation = "spawn"
+            self.jobs.facts = {"why_npus": why_npus, "visible_cards": len(survey.visible_cards)}
+            self._run(self._shipment.checks[LOADS], at_once=True)
+        result = self._results[LOADS][0]
+        found = result.details
+        self._report.software |= {k: str(found[k]) for k in ("torch", "torch_npu") if k in found}
+        if "chip" in found:  # npu-smi calls every A3 chip Ascend910.
+            self._report.hardware.chip, self.usable.has_npus = str(found["chip"]), True
+        if result.outcome.is_failure:
+            self.usable.no_load = "the stack does not load (see stack.loads)"
+            self.usable.has_npus = True
+        return None
+
+    def _try_cards(self) -> None:
+        """Every later check leans on these, so they run whatever was selected."""
+        checks, hardware = self._shipment.checks, self._report.hardware
+        found = {"chip": hardware.chip, "devices": hardware.devices, "cards": [*self.jobs.cards]}
+        expected = expectation(self.node).model_dump(exclude_none=True)
+        self.jobs.facts = {"expected": expected, "found": self._report.software | found}
+        unknown = self.usable.no_load and (not self.jobs.cards or not self.occupancy.in_use)
+        if unknown:
+            self._record(AS_EXPECTED, [skipped(checks[AS_EXPECTED], (), str(self.usable.no_load))])
+        else:
+            self._run(checks[AS_EXPECTED])
+        self._run(checks[CANARY], at_once=True)
+        # One card can speak for the stack; the next is only tried if that one fails to.
+        for places in self.plan(replace(checks[FEATURES], alone=True)).rounds[:2]:
+            self._run(checks[FEATURES], places)
+            self.usable.features = {
+                k: str(v) for k, v in self._results[FEATURES][-1].details.items()
+            }
+            if not self._results[FEATURES][-1].outcome.is_failure:
+                break
+
+    def _choose_checks(self) -> None:
+        shipment, selection = self._shipment, self.selection
+        files = [file for file in shipment.suite_files if selection.may_include_from(file.name)]
+        listing = list_suites(files, self._runner)
+        known = [*shipment.checks.values(), *listing.cases]
+        unlisted = [
+            f.name for f in shipment.suite_files if f.name in listing.unlisted or f not in files
+        ]
+        if not shipment.broken:
+            selection.refuse_unmatched(known, unlisted)
+        chosen = [c for c in known if selection.includes(c) and c.on is not On.FABRIC]
+        for name, reason in shipment.broken.items():
+            broken = Result(check=name, outcome=Outcome.INCONCLUSIVE, reason=reason)
+            listing.instead.append((Check(name, None, tags=("check_file",)), [Attempt(broken)]))
+        for check, attempts in listing.instead:
+            self._record(check.name, attempts)
+            chosen.append(check)
+        uninvited = [
+            check
+            for name, check in shipment.checks.items()
+            if check not in chosen
+            and any(self._belongs_in_report(name, r) for r in self._results.get(name, []))
+        ]
+        self.checks = planning.in_order(uninvited + chosen)
+
+    def _run(self, check: Check, places: list[Place] | None = None, at_once: bool = False) -> None:
+        """`at_once`: occupancy has only just been read."""
+        if not at_once and not check.passive and self.plan(check).rounds:
+            self.occupancy.refresh()
+        step = self.plan(check)
+        if places is not None:
+            step = planning.Step(check, [[place] for place in places])
+        attempts: list[Attempt] = []
+        try:
+            self._runner.run(step, attempts)
+        finally:
+            self._record(check.name, attempts)
+        if self.occupancy.vanished:
+            self._fail(AS_EXPECTED, str(self.usable.no_load), suspects=self.occupancy.vanished)
+            self.occupancy.vanished = []
+
+    def _record(self, name: str, attempts: list[Attempt]) -> None:
+        """A later result in the same place replaces an earlier one."""
+        for attempt in sorted(attempts, key=lambda attempt: attempt.result.devices):
+            if bad_exit := attempt.bad_exit:
+                attempt.bad_exit = None
+                where = {"check": CLEAN_EXIT, "devices": bad_exit.suspects}
+                own_test = name.startswith("suite.") or name in self._shipment.sources
+                # The operator's own code may be at fault, so that is told under its name.
+                where = {"check": f"{name}.exit"} if own_test else where
+                exit_attempt = Attempt(bad_exit.model_copy(update=where), attempt.log)
+                self._keep(exit_attempt)
+            self._keep(attempt)
+
+    def _keep(self, attempt: Attempt) -> None:
+        result = attempt.result
+        earlier = self._results.setdefault(result.check, [])
+        twin = next((other for other in earlier if other.devices == result.devices), None)
+        if twin and twin.outcome.is_failure:
+            return
+        if twin:
+            earlier.remove(twin)
+        earlier.append(self._finish(attempt))
+
+    def _fail(self, name: str, reason: str, **more: object) -> None:
+        failure = {"check": name, "outcome": Outcome.FAILED, "reason": reason, **more}
+        self._keep(Attempt(Result.model_validate(failure)))
+
+    def _belongs_in_report(self, name: str, result: Result) -> bool:
+        """A check that ran only for discovery's sake shows if it found something."""
+        check = self._shipment.checks.get(name)
+        if check is None or self.selection.includes(check):
+            return True
+        is_news = result.outcome.is_failure or result.outcome is Outcome.FLAKY
+        return is_news and (name in (LOADS, CANARY) or not self.selection.skips(check))
+
+    def _new_runner(self, cards: list[Card]) -> Runner:
+        occupancy = Occupancy(self.probe, self.usable, cards, self.node.share_node)
+        return Runner(self.jobs, self.usable, occupancy, self._report.notes)

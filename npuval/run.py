@@ -1,0 +1,135 @@
+"""One recorded run: its nodes' reports as they arrive, then the verdicts, the page and the alert.
+
+Once it has begun, nothing that fails around it (database, storage, Slack) ends it.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from npuval import slack
+from npuval.config import Config, Node
+from npuval.history import History, HistoryError
+from npuval.models import NodeReport, RunReport, Status
+from npuval.reports import html, prometheus
+from npuval.selection import Selection
+from npuval.verdicts import judge_alone, suspects_alone
+from npuval.visits import Progress, Target, Visits, absent
+
+
+class Run(Visits):
+    def __init__(
+        self,
+        config: Config,
+        selection: Selection,
+        progress: Progress | None = None,
+        *,
+        alert: bool = True,
+        baseline: bool = True,
+    ) -> None:
+        super().__init__(config, selection, progress)
+        self.keeps_passing_logs = True
+        self.alert, self.baseline = alert, baseline
+        self.credentials = slack.Credentials.from_env(config.slack)
+        self.history = History(config.history_url, config.verdicts)
+        self.flow_run_url: str | None = None
+        self.nodes: dict[str, NodeReport] = {}
+        self.judged: RunReport | None = None
+        self._page: str | None = None
+        self._in_history = False
+        self._recorded = self._notified = False
+
+    def begin(self) -> None:
+        with self._despite_history():
+            self.history.begin(self.report([]))
+
+    def had_npus(self, node: Node) -> bool:
+        with self._despite_history():
+            return not node.simulate and self.history.had_npus(node.name)
+        return False
+
+    def save(self, node: NodeReport) -> None:
+        """Keep what a node has so far, in case this process is killed."""
+        self.nodes[node.name] = node
+        with self._despite_history():
+            self.history.save_node(self.run_id, node)
+
+    def so_far(self) -> RunReport:
+        why = self.interrupted or "the run did not reach it"
+        nodes = [
+            self.nodes.get(node.name) or absent(node, Status.INCOMPLETE, why)
+            for node in self.config.nodes
+        ]
+        facts = {"baseline": self.baseline, "flow_run_url": self.flow_run_url}
+        return self.report(nodes).model_copy(update=facts)
+
+    def suspects(self) -> dict[str, list[Target]]:
+        """For each node, the measurements that look bad enough to take again."""
+        report, suspects = self.so_far(), None
+        with self._despite_history():
+            suspects = self.history.suspects(report)
+        if suspects is None:
+            suspects = suspects_alone(report, self.config.verdicts)
+        targets = defaultdict(list)
+        for suspect in suspects:
+            targets[suspect.node].append((suspect.check, tuple(suspect.devices)))
+        return dict(targets)
+
+    def judge(self) -> RunReport:
+        """This and the next two do their work once, however often they are called."""
+        if not self.judged:
+            self.release()
+            with self._despite_history():
+                self.judged = self.history.judge(self.so_far(), self.alert)
+                self._in_history = True
+        self.judged = self.judged or judge_alone(self.so_far(), self.config.verdicts)
+        return self.judged
+
+    def record(self) -> RunReport:
+        report = self.judge()
+        if self._recorded:
+            return report
+        self._recorded = True
+        last_complete_run = None
+        report.report_url = self.storage.page_location(self.run_id)
+        with self._despite_history():
+            last_complete_run = self.history.last_complete_run()
+            self._page = html.render(report, self.history if self._in_history else None)
+        self._page = self._page or html.render(report)
+        prometheus.publish(report, self.config.prometheus, last_complete_run)
+        report.report_url = self.storage.save_report(report, self._page)
+        self.storage.prune(datetime.now(UTC))
+        return self._note(report, self.storage.problems)
+
+    def notify(self) -> RunReport:
+        report = self.record()
+        if self._notified or not self.alert:
+            return report
+        self._notified = True
+        history = self.history if self._in_history else None
+        problems = slack.notify(report, history, self.config.slack, self.credentials, self._page)
+        return self._note(report, problems)
+
+    def report_crash(self, error: BaseException) -> None:
+        """Silence must mean health, so a run that cannot finish says so."""
+        text = f"npuval's run {self.run_id} crashed: {type(error).__name__}: {error}"
+        self.problems.append(text)
+        if self.alert:
+            key = f"crash {self.run_id}"
+            slack.alert(text, key, self.history, self.config.slack, self.credentials)
+
+    def _note(self, report: RunReport, problems: list[str]) -> RunReport:
+        report.problems = list(dict.fromkeys([*report.problems, *self.problems, *problems]))
+        if self._in_history:
+            with self._despite_history():
+                self.history.update(report)
+        return report
+
+    @contextlib.contextmanager
+    def _despite_history(self) -> Iterator[None]:
+        try:
+            yield
+        except HistoryError as error:
+            if not any(problem.startswith("history ") for problem in self.problems):
+                self.problems.append(str(error))

@@ -1,0 +1,77 @@
+"""Which checks and cards a run is about."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from npuval.errors import UsageError, near_miss
+from npuval_probe.check import LEVELS, Check
+
+
+@dataclass(frozen=True)
+class Selection:
+    level: str = "standard"
+    only: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    cards: tuple[int, ...] = ()
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.only or self.skip or self.cards)
+
+    def includes(self, check: Check) -> bool:
+        """A check that is asked for by its whole name runs at any level."""
+        in_level = LEVELS.index(check.level) <= LEVELS.index(self.level) or check.name in self.only
+        wanted = not self.only or any(_matches(pattern, check) for pattern in self.only)
+        return in_level and wanted and not self.skips(check)
+
+    def skips(self, check: Check) -> bool:
+        return any(_matches(pattern, check) for pattern in self.skip)
+
+    def may_include_from(self, suite_file: str) -> bool:
+        """Whether any case of a file can be wanted, before its cases are known."""
+        whole = ("suite", f"{suite_file}.*", "suite.*", "suite*", "*")
+        if any(pattern in whole for pattern in self.skip):
+            return False
+        return not self.only or any(_may_match_under(pattern, suite_file) for pattern in self.only)
+
+    def refuse_unmatched(self, checks: Collection[Check], unlisted: Collection[str] = ()) -> None:
+        """Raise for a pattern that matches nothing. `unlisted` suite files may hold anything."""
+        known = {word for check in checks for word in (check.name, *check.tags)}
+        for flag, patterns in (("--only", self.only), ("--skip", self.skip)):
+            for pattern in patterns:
+                if any(_may_match_under(pattern, file) for file in unlisted):
+                    continue
+                matched = [check for check in checks if _matches(pattern, check)]
+                if not matched:
+                    hint = near_miss(pattern, known) or "; `npuval checks` lists them"
+                    raise UsageError(f"{flag} {pattern!r} matches no check{hint}")
+                alone = Selection(self.level, only=(pattern,))
+                if flag == "--only" and not any(map(alone.includes, matched)):
+                    level = min((check.level for check in matched), key=LEVELS.index)
+                    raise UsageError(f"--only {pattern!r} needs --level {level}")
+        if not any(map(self.includes, checks)) and not any(map(self.may_include_from, unlisted)):
+            raise UsageError("--only and --skip leave no check to run")
+
+
+def parse_cards(text: str) -> tuple[int, ...]:
+    """`0,5` or `0-3`."""
+    cards: set[int] = set()
+    for piece in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", piece, re.ASCII)
+        numbers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not 0 < len(numbers) <= 64:
+            raise UsageError(f"--cards: {piece[:40]!r} is no card number; write it as 0,5 or 0-3")
+        cards.update(numbers)
+    return tuple(sorted(cards))
+
+
+def _matches(pattern: str, check: Check) -> bool:
+    return pattern in check.tags or pattern == check.name or fnmatchcase(check.name, pattern)
+
+
+def _may_match_under(pattern: str, suite_file: str) -> bool:
+    fixed, *wild = re.split(r"[*?\[]", pattern, maxsplit=1)
+    prefix = f"{suite_file}."
+    return pattern == "suite" or fixed.startswith(prefix) or bool(wild and prefix.startswith(fixed))

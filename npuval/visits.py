@@ -1,0 +1,201 @@
+"""What all the nodes of one run share. `npuval check` needs no more than this."""
+
+import contextlib
+import secrets
+import shlex
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from functools import partial
+
+from npuval.config import Config, Node
+from npuval.diagnosis import advice_for, diagnose
+from npuval.errors import UsageError
+from npuval.models import NodeReport, Outcome, Result, RunReport, Status
+from npuval.node import launch
+from npuval.node.attempts import Attempt
+from npuval.node.session import NodeSession
+from npuval.placement import Place
+from npuval.reservation import Reservation
+from npuval.selection import Selection
+from npuval.shipment import Shipment
+from npuval.storage import Storage
+from npuval_probe.check import On
+
+LOG_TAIL_CHARACTERS = 2000
+
+Target = tuple[str, Place]
+"""A check's name, and the cards to run it on."""
+
+
+class Progress:
+    """Hears of a run as it goes, from many threads."""
+
+    def planned(self, node: str, checks: int) -> None: ...
+
+    def started(self, node: str, check: str) -> None: ...
+
+    def checked(self, node: str, results: list[Result]) -> None: ...
+
+    def finished(self, node: NodeReport) -> None: ...
+
+
+class Visits:
+    def __init__(self, config: Config, selection: Selection, progress: Progress | None = None):
+        """Raises UsageError for all that can be known wrong before a node is reached."""
+        self.config, self.selection = config, selection
+        self.progress = progress or Progress()
+        self.shipment = Shipment.of(config)
+        if not self.shipment.broken:  # Its checks are unknown, so any pattern might be right.
+            suite_files = [file.name for file in self.shipment.suite_files]
+            selection.refuse_unmatched(self.shipment.checks.values(), suite_files)
+        for node in config.nodes:
+            if not node.queue:
+                launch.refuse_if_unstartable(node)
+        self.started_at = datetime.now(UTC)
+        self.run_id = f"{self.started_at:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        self.storage = Storage(config)
+        self.keeps_passing_logs = False
+        self.problems = list(self.shipment.broken.values())
+        self.usage_errors: dict[str, str] = {}
+        """For each node on which the selection turned out to make no sense, why."""
+        self.interrupted: str | None = None
+        self._sessions: set[NodeSession] = set()
+        self._reservations: dict[str, Reservation] = {}
+
+    @contextlib.contextmanager
+    def visit(self, node: Node, selection: Selection | None = None) -> Iterator[NodeSession]:
+        session = NodeSession(
+            node,
+            selection or self.selection,
+            self.shipment,
+            identity=f"{self.config.home}:{node.name}",
+            had_npus=self.had_npus(node),
+            finish=partial(self.finish, node),
+        )
+        self._sessions.add(session)
+        if self.interrupted:
+            session.probe.stop(self.interrupted)
+        try:
+            with session:
+                yield session
+        finally:
+            self._sessions.discard(session)
+            if session.usage_error:
+                self.usage_errors[node.name] = str(session.usage_error)
+
+    def refuse_if_misused(self) -> None:
+        """Some bad usage only shows on a node, such as a card that none of them has."""
+        if len(self.usage_errors) == len(self.config.nodes):
+            raise UsageError(next(iter(self.usage_errors.values())))
+
+    def had_npus(self, node: Node) -> bool:
+        return False
+
+    def stop(self, reason: str) -> None:
+        """End all work on all nodes. Safe in a signal handler."""
+        self.interrupted = self.interrupted or reason
+        for session in self._sessions.copy():
+            session.probe.stop(reason)
+
+    def reserve(self, node: Node) -> NodeReport | None:
+        """Hold the node until `release`. If that is refused, this is its report."""
+        if self.interrupted:
+            return absent(node, Status.INCOMPLETE, self.interrupted)
+        if not (node.reserve or node.release):
+            return None
+        reservation = self._reservations[node.name] = Reservation(node)
+        refusal = reservation.reserve()
+        return absent(node, Status.BUSY, refusal) if refusal else None
+
+    def release(self) -> None:
+        held, self._reservations = self._reservations, {}
+        with ThreadPoolExecutor(self.config.run.concurrency) as pool:
+            troubles = zip(held, pool.map(Reservation.release, held.values()), strict=True)
+            self.problems += [f"{name} may still be held: {why}" for name, why in troubles if why]
+
+    def validate(self, node: Node) -> NodeReport:
+        """The whole of one node, as the node flow does it but with nothing in between."""
+        with self.visit(node) as session:
+            session.discover()
+            self.progress.planned(node.name, len(session.checks))
+            for check in session.checks:
+                self.progress.started(node.name, check.name)
+                self.progress.checked(node.name, session.validate(check))
+            return session.report()
+
+    def measure(self, node: Node, targets: Sequence[Target]) -> list[Result]:
+        """Visit again, for these measurements only, each with the node to itself."""
+        checks = self.shipment.checks
+        names = [name for name, _ in targets if name in checks and checks[name].on is not On.FABRIC]
+        if not names:
+            return []
+        only = Selection(self.selection.level, tuple(names), cards=self.selection.cards)
+        with self.visit(node, only) as session:
+            session.discover()
+            for check in session.checks:
+                if places := [tuple(place) for name, place in targets if name == check.name]:
+                    session.validate(check, places)
+            return session.report().results
+
+    def report(self, nodes: list[NodeReport]) -> RunReport:
+        return RunReport(
+            run_id=self.run_id,
+            started_at=self.started_at,
+            finished_at=datetime.now(UTC),
+            nodes=nodes,
+            level=self.selection.level,
+            partial=self.selection.is_partial,
+            interrupted=self.interrupted,
+            problems=[*self.problems, *self.storage.problems],
+        )
+
+    def finish(self, node: Node, attempt: Attempt) -> Result:
+        """Give a result its cause, its log, and the command that repeats it."""
+        result, log = attempt.result, attempt.log
+        if result.outcome is Outcome.SKIPPED:
+            return result
+        if result.outcome is not Outcome.PASSED:
+            found = diagnose(result.reason or "", log)
+            known = found.cause != "unknown"
+            result.cause = found.cause if known else result.cause or found.cause
+            result.evidence = found.evidence if known else result.reason
+            result.advice = found.advice if known else advice_for(result.cause)
+            result.log_tail = log[-LOG_TAIL_CHARACTERS:] or None
+        if result.outcome is not Outcome.PASSED or result.metrics:
+            result.command = self._command(node, result)
+        if result.outcome is not Outcome.PASSED or self.keeps_passing_logs:
+            text = f"{result.check} on {node.name}: {result.reason or result.outcome}\n{log}"
+            result.log = self.storage.save_log(
+                self.run_id, node.name, result.check, result.devices, text
+            )
+        return result
+
+    def _command(self, node: Node, result: Result) -> str:
+        config, check = self.config, result.check
+        words = ["npuval", "check"]
+        if config.path:
+            words += ["--config", str(config.path), "--node", node.name]
+        if check not in self.shipment.checks:
+            check = check.removesuffix(".exit").replace(".import", ".*")
+        words += [*config.flags, "--only", check]
+        if result.devices:
+            words += ["--cards", ",".join(map(str, result.devices))]
+        if self.selection.level != "standard":
+            words += ["--level", self.selection.level]
+        return shlex.join(words)
+
+
+def absent(node: Node, status: Status, reason: str) -> NodeReport:
+    """The report of a node on which nothing ran."""
+    simulated = bool(node.simulate)
+    return NodeReport(
+        name=node.name, status=status, reason=reason, simulated=simulated, rack=node.rack
+    )
+
+
+def add_second_measurements(node: NodeReport, again: list[Result]) -> None:
+    values = {(r.check, *r.devices, m.name): m.value for r in again for m in r.metrics}
+    for result in node.results:
+        for metric in result.metrics:
+            metric.again = values.get((result.check, *result.devices, metric.name), metric.again)

@@ -1,0 +1,99 @@
+"""`npuval inspect`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from npuval.errors import UsageError
+from npuval_cli import options
+from npuval_cli.output import print_json, print_table, say
+
+if TYPE_CHECKING:
+    from npuval.models import NodeReport
+
+
+def inspect(
+    node: options.OneNode = None,
+    npu_smi: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Read saved `npu-smi info` output instead of a node."),
+    ] = None,
+    python: options.Python = None,
+    simulate: options.Simulate = None,
+    fault: options.Faults = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Describe a node's cards and software. No card is opened.
+
+    \b
+    Examples:
+      npuval inspect --node npu07
+      npuval inspect --npu-smi saved.txt --json
+    """
+    from npuval.config import load_config
+    from npuval.discovery import describe
+    from npuval.models import Status
+    from npuval.node.launch import refuse_if_unstartable
+    from npuval_cli import overrides
+
+    if npu_smi:
+        report = _from_capture(npu_smi)
+    else:
+        settings = overrides.one_node(load_config(config), node, bool(simulate))
+        settings = overrides.with_flags(settings, python=python, simulate=simulate, faults=fault)
+        refuse_if_unstartable(settings.nodes[0])
+        report = describe(settings.nodes[0])
+    trouble = next((r.reason for r in report.results if r.outcome.is_failure), report.reason)
+    if json:
+        about = report.model_dump(include={"name", "simulated", "software"})
+        hardware = report.hardware.model_dump(include={"chip", "family"})
+        devices = [card.model_dump() for card in report.hardware.cards]
+        print_json({**about, **hardware, "devices": devices, "problem": trouble})
+    else:
+        _print(report, trouble)
+    raise typer.Exit({Status.FAILED: 1}.get(report.status, 0 if report.software or npu_smi else 3))
+
+
+def _from_capture(path: Path) -> "NodeReport":
+    from npuval.models import NodeReport, Status
+    from npuval.node.survey import hardware_of
+    from npuval.text_files import read_text
+    from npuval_probe.hardware.info_table import parse_info
+
+    try:
+        hardware = hardware_of(parse_info(read_text(path)))
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return NodeReport(name=str(path), status=Status.HEALTHY, hardware=hardware)
+
+
+def _print(report: "NodeReport", trouble: str | None) -> None:
+    from npuval.reports import words
+
+    hardware = words.hardware(report) or "no NPU found"
+    say(f"{report.name}: {hardware}{' (simulated)' if report.simulated else ''}")
+    if trouble:
+        say(trouble)
+    if report.software:
+        say(", ".join(f"{name} {version}" for name, version in report.software.items()))
+    if cards := report.hardware.cards:
+        say()
+        print_table(
+            ("card", "npu", "chip", "name", "health", "memory mb", "processes", "bus", "serial"),
+            [
+                (
+                    c.card,
+                    c.npu_id,
+                    c.chip_id,
+                    c.chip,
+                    c.health,
+                    f"{c.memory_used_mb} / {c.memory_total_mb}",
+                    c.processes,
+                    c.bus_id,
+                    c.serial,
+                )
+                for c in cards
+            ],
+        )

@@ -1,0 +1,115 @@
+"""Lays the command line over the config."""
+
+import math
+import os
+import re
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from npuval.config import Config, Node
+from npuval.config.loading import validate
+from npuval.config.schema import Simulate, Suite
+from npuval.errors import UsageError, near_miss
+from npuval.selection import Selection, parse_cards
+from npuval_probe.check import LEVELS
+
+
+def selection_from(
+    level: str, only: list[str] | None, skip: list[str] | None, cards: str | None
+) -> Selection:
+    if level not in LEVELS:
+        hint = near_miss(level, LEVELS)
+        raise UsageError(f"--level is one of {', '.join(LEVELS)}, not {level!r}{hint}")
+    chosen = parse_cards(cards) if cards is not None else ()
+    return Selection(level, tuple(only or ()), tuple(skip or ()), chosen)
+
+
+def one_node(config: Config, name: str | None, anywhere: bool = False) -> Config:
+    """The node asked for; else this machine, under its own entry if it has one.
+
+    Without such an entry, a cluster's config only gives this machine if `anywhere` will do.
+    """
+    if name is not None:
+        return config.choose([name], "--node")
+    host = socket.gethostname().partition(".")[0]
+    own = [node for node in config.nodes if host in (node.name, node.name.partition(".")[0])]
+    if own:
+        launcher = own[0].launcher if isinstance(own[0].launcher, list) else "local"
+        node = own[0].model_copy(update={"launcher": launcher})
+    elif len(config.nodes) == 1:
+        node = config.nodes[0]
+    elif anywhere and config.this_machine:
+        node, config = config.this_machine, config.model_copy(update={"path": None})
+    else:
+        example = f"--node {config.nodes[0].name}"
+        raise UsageError(
+            f"{config.path} has {len(config.nodes)} nodes: choose one, as in {example}"
+        )
+    return config.model_copy(update={"nodes": [node]})
+
+
+def with_flags(
+    config: Config,
+    *,
+    suites: Sequence[Path] | None = None,
+    python: str | None = None,
+    timeout: float | None = None,
+    simulate: str | None = None,
+    faults: Sequence[str] | None = None,
+) -> Config:
+    changes: dict[str, object] = {}
+    flags: list[str] = []
+    if python is not None:
+        # Not resolved: a virtual environment's python is a link, and would lose its packages.
+        changes["python"] = os.path.abspath(python) if re.match(r"[^/~].*/", python) else python
+        flags += ["--python", str(changes["python"])]
+    if timeout is not None:
+        if not (math.isfinite(timeout) and 0 < timeout <= 86400):
+            raise UsageError(f"--timeout is above 0 and at most 86400 seconds, not {timeout:g}")
+        changes["timeout_seconds"] = timeout
+        flags += ["--timeout", f"{timeout:g}"]
+    if simulate is not None:
+        flags += ["--simulate", simulate]
+    flags += [word for fault in faults or () for word in ("--fault", fault)]
+    configured = {suite.path.resolve() for suite in config.suites}
+    added = [
+        Suite(path=path.resolve()) for path in suites or () if path.resolve() not in configured
+    ]
+    flags += [word for suite in added for word in ("--suite", str(suite.path))]
+
+    nodes = [
+        node.model_copy(update={**changes, "simulate": _simulation(node, simulate, faults or ())})
+        for node in config.nodes
+    ]
+    if faults and not any(node.simulate for node in nodes):
+        raise UsageError("--fault needs --simulate, or a simulated node in the config")
+    if flags and (far := next((node for node in nodes if node.queue), None)):
+        raise UsageError(f"{flags[0]} cannot reach {far.name}, which follows its worker's config")
+    changed = {"nodes": nodes, "suites": [*config.suites, *added], "flags": flags}
+    return config.model_copy(update=changed)
+
+
+def refuse_unwritable(flag: str, path: Path | None) -> None:
+    """Before the run, rather than after it."""
+    if path is None:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{flag}: cannot make {path.parent}: {error.strerror}") from None
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"{flag}: cannot write {path}")
+
+
+def _simulation(node: Node, simulate: str | None, faults: Sequence[str]) -> Simulate | None:
+    if simulate is not None:
+        found = re.fullmatch(r"(.+)[xX]([0-9]{1,6})", simulate.strip())
+        if not found:
+            raise UsageError(f"--simulate reads CHIPxCOUNT, as in 910B3x8, not {simulate!r}")
+        base = validate(Simulate, {"chip": found[1], "devices": int(found[2])}, "--simulate")
+    elif node.simulate:
+        base = node.simulate
+    else:
+        return None
+    return validate(Simulate, {**base.model_dump(), "faults": [*base.faults, *faults]}, "--fault")
