@@ -44,7 +44,7 @@ def time_each(job: Job, work: Callable[[Target], object], targets: Sequence[Targ
     The work is queued back to back on the current stream, so that the card never waits for the
     host and ranks stay in step. With a target for each repeat, all can be verified afterwards.
     """
-    marks = []
+    marks: list[Any] = []
     for target in targets:
         work(target)
         marks.append(_record_event() if job.cards else time.perf_counter())

@@ -19,7 +19,7 @@ _PERIOD = 8191
 _NEVER_SENT = 0.5
 _LATENCY_ROUNDS = 21
 
-# Older families run only what HCCL surely offers them within one server: a healthy card never fails.
+# Older families run only what HCCL surely offers them within one server.
 _TRAINING_CHIPS = ["910A", "A2", "A3", "950"]
 _SINCE_A2 = ["A2", "A3", "950"]
 

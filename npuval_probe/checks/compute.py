@@ -96,8 +96,8 @@ def same_bits(job: Job) -> None:
         for seed, shape in enumerate([(side, 256), (256, side)])
     )
     first, second = (torch.mm(left, right).cpu() for _ in range(2))
-    expect_same(second, first, f"a repeated matmul on {job.name()} gave other bits", job.own_card)
     job.details["digest"] = hashlib.sha256(first.numpy().tobytes()).hexdigest()[:16]
+    expect_same(second, first, f"a repeated matmul on {job.name()} gave other bits", job.own_card)
 
 
 @check("compute.burn", level="deep", burns=True, deadline=_BURN_WALL_SECONDS + 180)

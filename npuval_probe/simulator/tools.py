@@ -190,7 +190,8 @@ def _board(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> s
 def _health(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> str:
     if whole:
         chips = [[("Health", _status(node, c)), ("Chip ID", _chip_id(node, c))] for c in cards]
-        return "\n\n".join(map(_fields, [[("NPU ID", board), ("Chip Count", len(cards))], *chips]))
+        heading = _fields([("NPU ID", board), ("Chip Count", len(cards))])
+        return "\n\n".join([heading, *map(_fields, chips)])
     alarm = node.has("alarm", cards[0])
     information = "node type=HBM, sensor type=Memory, event state=multi-bit ECC error"
     return _fields(
