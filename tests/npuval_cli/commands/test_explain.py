@@ -18,3 +18,9 @@ def test_standard_input():
 def test_a_missing_file(npuval):
     done = npuval("explain", "absent.log", status=2)
     assert done.stderr == "npuval: absent.log: no such file or directory\n"
+
+
+def test_a_terminal_that_shows_only_ascii(npuval, tmp_path):
+    (tmp_path / "job.log").write_bytes("EL0004: 内存".encode())
+    done = npuval("explain", "job.log", status=0, env={"PYTHONIOENCODING": "ascii"})
+    assert "EL0004: ??" in done.stdout
