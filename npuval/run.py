@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 
 from npuval import slack
 from npuval.config import Config, Node
+from npuval.errors import UsageError
 from npuval.history import History, HistoryError
 from npuval.models import NodeReport, RunReport, Status
 from npuval.reports import html, prometheus
@@ -33,8 +34,9 @@ class Run(Visits):
         self.alert, self.baseline = alert, baseline
         self.credentials = slack.Credentials.from_env(config.slack)
         self.history = History(config.history_url, config.verdicts)
+        self.has_ui = True
         self.flow_run_url: str | None = None
-        self.nodes: dict[str, NodeReport] = {}
+        self.refusal: UsageError | None = None
         self.judged: RunReport | None = None
         self._page: str | None = None
         self._in_history = False
@@ -50,8 +52,8 @@ class Run(Visits):
         return False
 
     def save(self, node: NodeReport) -> None:
-        """Keep what a node has so far, in case this process is killed."""
-        self.nodes[node.name] = node
+        """In the database too, in case this process is killed."""
+        super().save(node)
         with self._despite_history():
             self.history.save_node(self.run_id, node)
 
@@ -111,13 +113,19 @@ class Run(Visits):
         problems = slack.notify(report, history, self.config.slack, self.credentials, self._page)
         return self._note(report, problems)
 
-    def report_crash(self, error: BaseException) -> None:
-        """Silence must mean health, so a run that cannot finish says so."""
-        text = f"npuval's run {self.run_id} crashed: {type(error).__name__}: {error}"
-        self.problems.append(text)
-        if self.alert:
-            key = f"crash {self.run_id}"
-            slack.alert(text, key, self.history, self.config.slack, self.credentials)
+    def abandon(self, error: BaseException) -> None:
+        """Keep what had finished. Silence must mean health, so a run that crashed says so."""
+        if isinstance(error, UsageError):
+            self.refusal = error
+            return self.release()
+        if isinstance(error, Exception):
+            self.stop(f"npuval crashed: {type(error).__name__}: {error}")
+            if self.alert:
+                text, key = f"Run {self.run_id}: {self.interrupted}", f"crash {self.run_id}"
+                slack.alert(text, key, self.history, self.config.slack, self.credentials)
+        self.stop("the run was cancelled")
+        self.notify()
+        return None
 
     def _note(self, report: RunReport, problems: list[str]) -> RunReport:
         report.problems = list(dict.fromkeys([*report.problems, *self.problems, *problems]))

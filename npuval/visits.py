@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
@@ -20,7 +20,7 @@ from npuval.reservation import Reservation
 from npuval.selection import Selection
 from npuval.shipment import Shipment
 from npuval.storage import Storage
-from npuval_probe.check import On
+from npuval_probe.check import Check, On
 
 LOG_TAIL_CHARACTERS = 2000
 
@@ -60,6 +60,8 @@ class Visits:
         self.usage_errors: dict[str, str] = {}
         """For each node on which the selection turned out to make no sense, why."""
         self.interrupted: str | None = None
+        self.nodes: dict[str, NodeReport] = {}
+        self._shares_done: dict[str, float] = {}
         self._sessions: set[NodeSession] = set()
         self._reservations: dict[str, Reservation] = {}
 
@@ -118,11 +120,41 @@ class Visits:
         """The whole of one node, as the node flow does it but with nothing in between."""
         with self.visit(node) as session:
             session.discover()
-            self.progress.planned(node.name, len(session.checks))
-            for check in session.checks:
-                self.progress.started(node.name, check.name)
-                self.progress.checked(node.name, session.validate(check))
-            return session.report()
+            return self.work_through(session, session.checks, NodeSession.validate)
+
+    def work_through(
+        self,
+        session: NodeSession,
+        checks: Sequence[Check],
+        validate: Callable[[NodeSession, Check], object],
+    ) -> NodeReport:
+        name = session.node.name
+        self.progress.planned(name, len(checks))
+        for done, check in enumerate(checks):
+            if session.is_lost:
+                break
+            self._shares_done[name] = done / len(checks)
+            self.progress.started(name, check.name)
+            validate(session, check)
+            # What a task left undone by failing is done here; else this only reads its results.
+            results = session.validate(check)
+            self.progress.checked(name, results)
+            if any(result.outcome is not Outcome.SKIPPED for result in results):
+                self.save(session.report(finished=False))
+        return self.complete(session.report())
+
+    def save(self, node: NodeReport) -> None:
+        """Keep what a node has so far."""
+        self.nodes[node.name] = node
+
+    def complete(self, node: NodeReport) -> NodeReport:
+        self.save(node)
+        self._shares_done[node.name] = 1
+        self.progress.finished(node)
+        return node
+
+    def percent_done(self) -> float:
+        return 100 * sum(self._shares_done.copy().values()) / len(self.config.nodes)
 
     def measure(self, node: Node, targets: Sequence[Target]) -> list[Result]:
         """Visit again, for these measurements only, each with the node to itself."""

@@ -165,7 +165,7 @@ class Keeper:
         return bool(readable)
 
     def _drain(self) -> None:
-        """Read what is buffered. A survivor may hold the pipes open, so never wait for their end."""
+        """Read what is buffered. A survivor may hold the pipes open, so their end is no sign."""
         for _ in range(64):
             if not self._read(0):
                 return

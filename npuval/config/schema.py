@@ -150,6 +150,9 @@ class Config(Section):
     slack: SlackSettings = Field(default_factory=SlackSettings)
     prometheus: PrometheusSettings = Field(default_factory=PrometheusSettings)
 
+    def node(self, name: str) -> Node:
+        return next(node for node in self.nodes if node.name == name)
+
     def choose(self, names: Sequence[str], where: str) -> Self:
         """The same, with only these of its nodes."""
         known = {node.name: node for node in self.nodes}

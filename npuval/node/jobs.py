@@ -57,6 +57,11 @@ class Jobs:
             attempt.result.version = check.version
         return attempts
 
+    def preload(self) -> bool:
+        """Start the process that checks are forked from."""
+        seconds = self.node.import_seconds
+        return bool(self.probe.ask("preload", seconds + 60, seconds=seconds).get("loaded"))
+
     def exits_badly(self, place: Place) -> bool:
         return any(set(known) <= set(place) for known in self.bad_exits)
 

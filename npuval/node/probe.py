@@ -61,7 +61,7 @@ class Probe:
         node = self._node
         self._raise_if_stopped()
         try:
-            # A session of its own: Ctrl-C is ours to handle, and ssh finds no terminal to prompt on.
+            # In a session of its own, ssh finds no terminal to prompt on and gets no Ctrl-C.
             self._process = process = subprocess.Popen(
                 launch.command(node),
                 stdin=subprocess.PIPE,

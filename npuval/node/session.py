@@ -92,7 +92,7 @@ class NodeSession:
         return self._lost is not None
 
     def discover(self, touch_cards: bool = True) -> Branch:
-        """Find the hardware and the stack; with `touch_cards`, open each card and probe features."""
+        """Find the hardware and the stack. `touch_cards` opens each, and probes features."""
         with self.surviving_loss():
             try:
                 self._look()
@@ -113,9 +113,17 @@ class NodeSession:
     def plan(self, check: Check) -> planning.Step:
         return planning.plan(check, self.usable)
 
-    def results_of(self, check: Check) -> list[Result] | None:
-        """Those that there are already, as for the checks that discovery needs."""
-        return self._results.get(check.name)
+    def skip_what_cannot_run(self) -> list[Check]:
+        """Record those skips at once, and return the checks that have more to say."""
+        for check in self.checks:
+            if not self.plan(check).rounds:
+                self.validate(check)
+        return [
+            check
+            for check in self.checks
+            if check.name not in self._results
+            or any(result.outcome is not Outcome.SKIPPED for result in self._results[check.name])
+        ]
 
     def validate(self, check: Check, places: list[Place] | None = None) -> list[Result]:
         """Run a check wherever it applies, or only in `places`."""
@@ -198,13 +206,11 @@ class NodeSession:
         cause = error and diagnose(error).cause
         if cause == "device-busy":
             return self.occupancy.step_aside(str(error))
-        seconds = self.node.import_seconds
         if cause in ("driver", "environment"):
             self._fail(LOADS, str(error))
         else:
-            if self.jobs.isolation == "fork":
-                if not self.probe.ask("preload", seconds + 60, seconds=seconds).get("loaded"):
-                    self.jobs.isolation = "spawn"
+            if self.jobs.isolation == "fork" and not self.jobs.preload():
+                self.jobs.isolation = "spawn"  # There the import fails again, and shows why.
             self.jobs.facts = {"why_npus": why_npus, "visible_cards": len(survey.visible_cards)}
             self._run(self._shipment.checks[LOADS], at_once=True)
         result = self._results[LOADS][0]

@@ -1,0 +1,113 @@
+"""A Prefect server for the length of one run, where none is configured.
+
+Prefect's own temporary server stops before it has recorded most task runs. This one waits.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from uuid import UUID
+
+import httpx
+
+from deployments.environment import BATCHED_RECORDING
+from npuval.errors import UsageError
+from npuval_probe.processes import on_parent_death
+
+_START_SECONDS = 300
+_STALLED_SECONDS = 20
+_PAGE = 200
+
+
+class EmbeddedServer:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._log = home / "embedded-server.log"
+        # Other users of this machine can reach loopback too.
+        self.auth_string = f"npuval:{secrets.token_hex(16)}"
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.api_url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/api"
+        user, _, password = self.auth_string.partition(":")
+        self._client = httpx.Client(base_url=self.api_url, auth=(user, password), trust_env=False)
+
+    @contextlib.contextmanager
+    def running(self, stopped: Callable[[], object]) -> Iterator[None]:
+        env = {
+            **BATCHED_RECORDING,
+            **os.environ,
+            "PREFECT_SERVER_API_AUTH_STRING": self.auth_string,
+            "PREFECT_SERVER_UI_ENABLED": "false",
+        }
+        descriptor = self._listener.fileno()
+        with self._listener, self._log.open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(descriptor)],
+                pass_fds=[descriptor],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=env,
+                start_new_session=True,  # After Ctrl-C it still has a run's end to record.
+            )
+        try:
+            self._await_start(process, stopped)
+            yield
+        finally:
+            self._client.close()
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
+            process.wait()
+
+    def await_recorded(self, task_runs: Sequence[UUID]) -> None:
+        """For as long as the server makes progress."""
+        deadline, recorded = time.monotonic() + _STALLED_SECONDS, 0
+        with contextlib.suppress(httpx.HTTPError):
+            while recorded < len(task_runs) and time.monotonic() < deadline:
+                page = task_runs[recorded : recorded + _PAGE]
+                ended = {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}
+                query = {"task_runs": {"id": {"any_": list(map(str, page))}, "state": ended}}
+                if self._client.post("task_runs/count", json=query).json() == len(page):
+                    deadline, recorded = time.monotonic() + _STALLED_SECONDS, recorded + _PAGE
+                else:
+                    time.sleep(0.1)
+
+    def _await_start(self, process: subprocess.Popen[bytes], stopped: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(httpx.HTTPError):
+                if stopped() or self._client.get("health", timeout=1).is_success:
+                    return
+        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise UsageError(f"the embedded Prefect server did not start: {last[:200]} ({self._log})")
+
+
+def _serve(descriptor: int) -> None:
+    on_parent_death(signal.SIGKILL)
+    # Two first starts must not migrate one database at once.
+    with Path(os.environ["PREFECT_HOME"], "starting.lock").expanduser().open("w") as lock:
+        import uvicorn
+        from prefect.server.api.server import create_app
+
+        class Server(uvicorn.Server):
+            async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                await super().startup(sockets)
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+        app = create_app(ephemeral=True, final=True)
+        config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_keep_alive=60)
+        Server(config).run([socket.socket(fileno=descriptor)])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,7 @@
+"""The run that flows work on. It is no flow parameter: anyone at the UI can set those."""
+
+from contextvars import ContextVar
+
+from npuval.run import Run
+
+current_run: ContextVar[Run] = ContextVar("current_run")

@@ -1,0 +1,42 @@
+"""The node flow: discover, branch on what is there, and validate."""
+
+from typing import Any
+
+from prefect import flow
+from prefect.states import Completed, Failed, State
+
+from flows.context import current_run
+from npuval.models import NodeReport, Status
+from npuval.node.session import Branch
+from npuval.reports import words
+from tasks import validate as tasks
+from tasks.record import show_node
+
+
+@flow(name="validate-node", flow_run_name="{name}", persist_result=False)
+def validate_node(name: str) -> State[Any]:
+    """Validates one node of the current run."""
+    run = current_run.get()
+    with run.visit(run.config.node(name)) as session:
+        match tasks.discover(session):
+            case Branch.NPUS:
+                checks = tasks.plan_for_npus(session)
+            case Branch.NO_NPUS:
+                checks = tasks.plan_for_host(session)
+            case Branch.BUSY:
+                checks = tasks.plan_for_busy_node(session)
+            case Branch.BROKEN:
+                checks = tasks.plan_for_broken_stack(session)
+            case Branch.ABSENT:
+                checks = []
+        report = run.work_through(session, checks, tasks.validate)
+    show_node(report)
+    return state_of(report)
+
+
+def state_of(node: NodeReport) -> State[Any]:
+    message = words.line(node.reason) or words.outcome_counts([node])
+    if node.status is Status.HEALTHY:
+        return Completed(message=message)
+    failed = node.status in (Status.FAILED, Status.UNREACHABLE)
+    return (Failed if failed else Completed)(name=node.status.title(), message=message)

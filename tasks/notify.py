@@ -1,0 +1,28 @@
+"""Telling Slack."""
+
+from prefect import get_run_logger
+from prefect.blocks.system import Secret
+
+from npuval.config.outputs import SlackSettings
+from npuval.errors import UsageError
+from npuval.run import Run
+from npuval.slack import Credentials
+from tasks.base import step
+
+
+@step("notify")
+def notify(run: Run) -> None:
+    for problem in run.notify().problems:
+        get_run_logger().warning("%s", problem)
+
+
+def slack_credentials(settings: SlackSettings) -> Credentials | None:
+    """From the environment, else from the Secret block that the config names."""
+    credentials = Credentials.from_env(settings)
+    if credentials or not settings.block:
+        return credentials
+    try:
+        secret = Secret.load(settings.block, _sync=True)  # type: ignore[call-arg]
+    except Exception as error:  # Prefect has no one error for a server that does not answer.
+        raise UsageError(f"slack.block: cannot load {settings.block!r}: {error}") from None
+    return Credentials.from_secret(secret.get(), settings)  # type: ignore[union-attr]
