@@ -13,7 +13,7 @@ from sqlalchemy import URL, Connection, Engine, Table, create_engine, inspect, m
 from sqlalchemy.exc import SQLAlchemyError
 
 from npuval.errors import UsageError, near_miss
-from npuval.history.schema import REVISION, VERSION_TABLE
+from npuval.history.packing import REVISION, VERSION_TABLE
 
 LOCK_SECONDS = 120
 CONNECT_SECONDS = 10

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from npuval.errors import UsageError, near_miss
+from npuval.history.packing import in_bulk
 from npuval.history.store import Arrival
 from npuval.models import Outcome, RunReport, Status
 from npuval.text_files import read_text
@@ -23,6 +24,7 @@ _KEPT_CHARACTERS = 24 << 20
 """Reports take many times their size in memory, so those past this much are read again later."""
 
 
+@in_bulk()
 def read_reports(paths: Iterable[Path]) -> list[Arrival]:
     """One arrival for each run. A folder stands for its `*.json` files."""
     arrivals: dict[str, tuple[Arrival, Path, bytes]] = {}

@@ -53,6 +53,7 @@ class Ledger:
 
     def judge(self, report: RunReport, to_announce: bool) -> RunReport:
         """Judge a run and store it, in place of whatever was stored of it."""
+        report = report.model_copy(update={"nodes": list(map(runs.as_stored, report.nodes))})
         self.recall([(node.name, node.simulated) for node in report.nodes])
         verdict = night.judge(report, self.past, self._settings, self._mutes)
         self._closed += verdict.closed

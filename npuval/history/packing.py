@@ -1,12 +1,19 @@
 """Records as compressed JSON."""
 
+import gc
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 from pydantic_core import PydanticSerializationError
+
+REVISION = "0001"
+"""Of the tables and of what is packed into them."""
+VERSION_TABLE = "npuval_version"
 
 T = TypeVar("T")
 
@@ -41,3 +48,15 @@ def mend(data: Any) -> Any:
     if isinstance(data, list | tuple | set | frozenset):
         return [mend(item) for item in data]
     return data
+
+
+@contextmanager
+def in_bulk() -> Iterator[None]:
+    """Pause the cycle collector, which would walk millions of acyclic records again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

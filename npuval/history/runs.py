@@ -36,6 +36,16 @@ def node_row(run_id: str, node: NodeReport) -> dict[str, Any]:
     }
 
 
+def as_stored(node: NodeReport) -> NodeReport:
+    """Storing mends lone surrogates, and tonight's names must match the remembered ones."""
+    names = [node.name, str(node.hardware.chip), *node.software, *map(str, node.software.values())]
+    for result in node.results:
+        names += [result.check, *result.peers, *(m.name + m.unit for m in result.metrics)]
+    if "".join(names).isascii():
+        return node
+    return unpack(NodeReport, pack(NodeReport, _finite(node)))
+
+
 def _finite(node: NodeReport) -> NodeReport:
     """JSON would hold NaN as null, which does not load again. A diverged loss is a detail too."""
 

@@ -1,4 +1,4 @@
-"""The tables. A change here needs a migration, and a new REVISION."""
+"""The tables. A change here needs a migration, and a new `packing.REVISION`."""
 
 import re
 from datetime import UTC, datetime
@@ -17,9 +17,6 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
 )
-
-REVISION = "0001"
-VERSION_TABLE = "npuval_version"
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 

@@ -10,14 +10,14 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 from npuval.config.verdicts import VerdictSettings
 from npuval.history import runs, schema, trends
 from npuval.history.database import Database, HistoryError, insert_into, upsert
+from npuval.history.glance import CLOCK_SKEW, listed
 from npuval.history.ledger import Ledger
 from npuval.history.outbox import Notes, Outbox
-from npuval.history.packing import pack, unpack
+from npuval.history.packing import in_bulk, pack, unpack
 from npuval.models import Finding, NodeReport, RunReport, Status
 from npuval.verdicts import night
-from npuval.verdicts.cases import worst_first
 from npuval.verdicts.memory import NodeKey
-from npuval.verdicts.mutes import Mute, is_muted
+from npuval.verdicts.mutes import Mute
 
 _Signs = list[tuple[NodeKey, list[str]]]
 
@@ -67,6 +67,7 @@ class History:
             if not run.judged:
                 upsert(connection, schema.node_runs, [row | {"started_at": run.started_at}])
 
+    @in_bulk()
     def suspects(self, report: RunReport) -> list[night.Suspect]:
         """The measurements to take again before judging. Stores nothing."""
         with self._database.reading() as connection:
@@ -74,6 +75,7 @@ class History:
             ledger.recall([(node.name, node.simulated) for node in report.nodes])
         return night.suspects(report, ledger.past, self._settings)
 
+    @in_bulk()
     def judge(self, report: RunReport, alert: bool = True) -> RunReport:
         """Store and judge a live run. A run that is already judged is returned as stored.
 
@@ -114,6 +116,7 @@ class History:
         with self._database.writing() as connection:
             connection.execute(statement.values(to_announce=False))
 
+    @in_bulk()
     def import_runs(self, arrivals: Sequence[Arrival]) -> int:
         """Add those that are new, all or none, and return how many. Nothing is announced.
 
@@ -147,6 +150,7 @@ class History:
             ledger.save()
         return len(new)
 
+    @in_bulk()
     def report(self, run_id: str | None = None) -> RunReport | None:
         """A run, by default the latest. One that was never judged says it is `interrupted`."""
         query = select(schema.runs.c.run_id, schema.runs.c.judged)
@@ -166,10 +170,7 @@ class History:
         with self._database.reading() as connection:
             rows = connection.scalars(query if all else query.where(schema.findings.c.open))
             found = [unpack(Finding, row) for row in rows]
-            mutes = list(self._mutes(connection).values())
-        for finding in found:
-            finding.muted = is_muted(finding, mutes, datetime.now(UTC))
-        return worst_first(found)
+            return listed(found, list(self._mutes(connection).values()))
 
     def had_npus(self, node: str) -> bool:
         """Whether the real node has had cards, and their loss has not been accepted."""
@@ -188,8 +189,7 @@ class History:
 
     def last_complete_run(self) -> datetime | None:
         """The start of the latest judged run that was neither partial nor interrupted."""
-        # A report dated in the future must not hide a dead controller.
-        soon = datetime.now(UTC) + timedelta(hours=1)
+        soon = datetime.now(UTC) + CLOCK_SKEW
         started_at = schema.runs.c.started_at
         query = select(func.max(started_at)).where(schema.runs.c.complete, started_at <= soon)
         with self._database.reading() as connection:

@@ -4,19 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, select
 
 from npuval.history.packing import pack, unpack
 from npuval.history.schema import node_runs
 from npuval.models import Finding, NodeReport
+from npuval.verdicts.readings import Reading
+from npuval.verdicts.statistics import value_of
 
-if TYPE_CHECKING:
-    from npuval.verdicts.readings import Reading
-
-# Check, devices, metric, value, and the baseline with its band as they stood that night.
-_Row = tuple[str, list[int], str, float, tuple[float, float, float] | None]
+# Check, devices, metric, value, and `Reading.band` as it stood that night.
+_Row = tuple[str, list[int], str, float, tuple[float, float] | None]
 _Measurements = tuple[dict[str, str | None], list[_Row]]
 
 
@@ -41,7 +39,7 @@ class Offender:
     last_seen: datetime
 
 
-def pack_measurements(node: NodeReport, readings: "list[Reading]") -> bytes:
+def pack_measurements(node: NodeReport, readings: list[Reading]) -> bytes:
     bands = {id(reading.metric): reading.band() for reading in readings}
     rows = [
         (result.check, sorted(result.devices), metric.name, metric.value, bands.get(id(metric)))
@@ -74,7 +72,9 @@ def series(
                 for name, new in (software.items() if old != software else ())
                 if new and old.get(name) != new
             }
-            baseline, low, high = band or (None, None, None)
+            baseline, low, high = (
+                value_of(band[0] + side * band[1], "lower") if band else None for side in (0, -1, 1)
+            )
             found[key].append(Point(time, value, baseline, low, high, changed))
             before[key] = software
     return found

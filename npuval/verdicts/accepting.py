@@ -37,10 +37,17 @@ def _withdraw(sign: str, memory: NodeMemory) -> None:
         case ["slow", step_and_key]:
             if series := memory.series.get(step_and_key.partition(" ")[2]):
                 alarms.accept(series)
+                # Its siblings may have lost a little less, and would come back as drifts.
+                for sibling in memory.series.values():
+                    if sibling.check == series.check and not sibling.alarm:
+                        sibling.good, sibling.best = sibling.good[-alarms.GAIN_NIGHTS :], None
         case ["grew", key] if key in memory.counters:
             memory.counters[key].grew_at = None
         case ["failure" | "flaky", key]:
             memory.trails.pop(key, None)
+            # That is how a node fails whose cards were taken out. The next run counts them anew.
+            if key.startswith("stack."):
+                memory.card_count, memory.cards = 0, {}
         case ["skips", key]:
             memory.ran.pop(key, None)
         case ["behind", entry]:

@@ -51,7 +51,7 @@ def _is_confirmed(reading: Reading) -> bool:
     # Two bad nights that are unlike each other are more often a dip beside ordinary noise.
     lesser, greater = sorted(cost - reading.normal for cost in series.recent[-2:])
     alike = greater - lesser < 3.5 * reading.noise
-    return lesser > 4.5 * reading.noise or (alike and lesser + greater > 7 * reading.noise)
+    return lesser > 4.5 * reading.noise or (alike and lesser + greater > 7.3 * reading.noise)
 
 
 def _raise_slowdown(reading: Reading, memory: NodeMemory) -> None:
@@ -120,6 +120,9 @@ def _raise(reading: Reading, memory: NodeMemory, alarm: Alarm, start: statistics
     if not start.gradual:
         last_good = series.software[max(start.index - 1, 0)]
         alarm.changed = memory.changes(last_good, series.software[-max(series.slow_nights, 1)])
+    if before := series.recent[: -max(series.slow_nights, 1)][-DRIFT_NIGHTS:]:
+        best = alarm.normal if series.best is None else min(series.best, alarm.normal)
+        alarm.creeping = statistics.median(before) - best > 0.25 * (alarm.level - best)
     # The first nights of the decline passed as good ones.
     declined = {cost for cost in series.recent[start.index :] if cost > alarm.normal}
     limit = alarm.normal + (alarm.margin / 2 if start.gradual else alarm.margin)
@@ -152,8 +155,6 @@ def _try_to_recover(reading: Reading, alarm: Alarm) -> None:
     nights = 1 if depth > 3 or alarm.kind == "outlier" else 2 if depth > 1.3 else 3
     if alarm.good_nights >= nights + min(2 * series.relapses, 4):
         back = series.recent[-alarm.good_nights :]
-        if alarm.kind == "outlier":
-            series.good, series.best = [], None
         series.recent, series.software = back, series.software[-len(back) :]
         series.alarm, series.relapses = None, series.relapses + 1
 

@@ -29,9 +29,11 @@ class Blame:
 def blame(trials: Sequence[Trial], card_count: int) -> list[Blame]:
     """Explain every bad trial exactly once, by as few parts as the evidence allows."""
     case = _Inquiry(trials, card_count)
-    case.blame_whole_node()
+    case.blame_whole_node(1)
     case.blame_single_cards()
     case.blame_common_ends()
+    # A few bad cards can spoil every pair between them, so they get their turn first.
+    case.blame_whole_node(2)
     case.blame_links()
     case.blame_groups()
     return case.blames
@@ -42,21 +44,18 @@ class _Inquiry:
         self.trials = trials
         self.card_count = card_count
         self.blames: list[Blame] = []
+        self.everywhere = False
         bad = [index for index, trial in enumerate(trials) if trial.bad]
         self.open = dict.fromkeys(sorted(bad, key=lambda index: len(trials[index].devices)))
         self.tried: dict[str, list[Trial]] = defaultdict(list)
         for trial in trials:
             self.tried[trial.check].append(trial)
 
-    def blame_whole_node(self) -> None:
-        for check, tried in self.tried.items():
-            small = [trial for trial in tried if len(trial.devices) in (1, 2)]
-            cards = {card for trial in small for card in _pointed_at(trial)}
-            everywhere = len(small) > 1 and len(cards) >= max(self.card_count, 2)
-            if everywhere and all(trial.bad for trial in small):
-                self._charge("node", [], [i for i in self.open if self.trials[i].check == check])
-        hostwide = [i for i in self.open if not self.trials[i].devices + self.trials[i].suspects]
-        self._charge("node", [], hostwide)
+    def blame_whole_node(self, size: int) -> None:
+        for check in self._fails_everywhere(size):
+            theirs = [index for index in self._open(size) if self.trials[index].check == check]
+            self.everywhere |= bool(theirs)
+            self._charge("node", [], theirs)
 
     def blame_single_cards(self) -> None:
         alone: dict[str, set[int]] = defaultdict(set)
@@ -65,16 +64,22 @@ class _Inquiry:
         # Most cards of a node do not break in the same way by coincidence.
         most = [cards for cards in alone.values() if len(cards) > max(self.card_count / 2, 2)]
         crowd = sorted(set().union(*most))
-        self._charge("cards", crowd, [i for i in self._open(1) if self._cards(i) <= set(crowd)])
+        theirs = [index for index in self._open(1) if self._cards(index) <= set(crowd)]
+        if self.everywhere:
+            self._charge("node", [], theirs)
+        else:
+            self._charge("cards", crowd, theirs)
         for index in self._open(1):
             self._charge("card", self.trials[index].devices, [index])
         for index in self._open(0):
             named = self.trials[index].suspects
-            self._charge("card" if len(named) == 1 else "cards", named, [index])
+            scope: Scope = "node" if not named else "card" if len(named) == 1 else "cards"
+            self._charge(scope, named, [index])
         self._charge_known(self._open(2))
 
     def blame_common_ends(self) -> None:
         """A card is at fault when a check fails on its pairs with most of its partners."""
+        telling = self.tried.keys() - self._fails_everywhere(2)
         while True:
             failed = Counter(
                 (self.trials[index].check, card)
@@ -84,7 +89,7 @@ class _Inquiry:
             ends = [
                 (count, -card)
                 for (check, card), count in failed.items()
-                if count > 1 and count > 0.7 * self._partners(check, card)
+                if check in telling and count > 1 and count > 0.7 * self._partners(check, card)
             ]
             if not ends:
                 return
@@ -108,6 +113,8 @@ class _Inquiry:
             named = {card for index in indices for card in _pointed_at(self.trials[index])}
             if cleared >= set(pair):
                 self._charge("link", pair, indices)
+            elif self.everywhere:
+                self._charge("node", [], indices)
             elif len(named) == 1:
                 self._charge("card", named, indices)
             else:
@@ -129,6 +136,16 @@ class _Inquiry:
             self._charge("card", common, [i for i in self.open if common <= self._cards(i)])
             common = set()
         self._charge("inconclusive", common, list(self.open))
+
+    def _fails_everywhere(self, size: int) -> list[str]:
+        """Checks on single cards or pairs that fail all over, with no card common to all."""
+        found = []
+        for check, tried in self.tried.items():
+            sized = [trial for trial in tried if len(trial.devices) == size]
+            places = [set(trial.devices) for trial in sized]
+            if places and all(trial.bad for trial in sized) and not set.intersection(*places):
+                found += [check] if len(set.union(*places)) >= self.card_count else []
+        return found
 
     def _open(self, size: int) -> list[int]:
         return [index for index in self.open if len(self.trials[index].devices) == size]

@@ -89,6 +89,8 @@ class Docket:
             if any(sign.replace("flaky", "failure", 1) in signs for sign in member.signs - signs):
                 self._absorbed.add((case.finding.id, name))
             member.signs &= signs
+            if case.finding.kind == "failure" and all(s.startswith("flaky") for s in member.signs):
+                member.signs.clear()
         for trouble in troubles:
             if known := self._continued(node, trouble):
                 self._add(known, node, trouble)
@@ -150,6 +152,10 @@ class Docket:
         shared_by = trouble.shared_by
         alike = f"alike {trouble.likeness}"
         family = _family(trouble.kind)
+        for earlier in () if shared_by else trouble.maybe_shared_by:
+            known = self._shared.get((family, simulated, earlier))
+            if known and trouble.checks[0] in known.finding.checks:
+                shared_by = earlier
         if not shared_by and trouble.likeness:
             # Cards slow down one by one all the time, so it takes most of the fleet.
             most = max(CROWD, self._node_count[simulated] // 2) + 1

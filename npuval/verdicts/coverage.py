@@ -15,7 +15,7 @@ NIGHT = timedelta(hours=20)
 BEHIND_RUNS = 2
 """A rolling upgrade gets one run's grace."""
 
-_BUSY = re.compile(r"\b(busy|in use)\b", re.IGNORECASE)
+_BUSY = re.compile(r"\b(busy|in use|runs \d+ process(es)?)\b", re.IGNORECASE)
 
 Upgrades = dict[tuple[bool, str | None, str], tuple[str | None, set[str | None]]]
 """For (simulated, chip, software entry): the version most nodes have, and those they left."""
@@ -111,9 +111,9 @@ def _idle(
 
 def _vanished(node: NodeReport, memory: NodeMemory, failed: list[Trouble]) -> Iterator[Trouble]:
     count = node.hardware.devices or len(node.hardware.cards)
-    if not count and ("hardware" not in node.model_fields_set or not node.status.is_validated):
-        return
     present = cards_of(node)
+    if not count and (present or not node.status.is_validated):
+        return
     serials = {card.card: card.serial for card in node.hardware.cards}
     if count >= memory.card_count:
         if len(present) >= count:

@@ -54,13 +54,17 @@ def judge(report: RunReport, node: NodeReport, memory: NodeMemory, paths: Paths)
             key = place(result.check, result.devices) + (f">{peer}" if peer else "")
             bad[key] = result
             memory.trails.setdefault(key, Trail(result.check, result.devices, peer or None))
+    by_check: dict[str, list[Result]] = defaultdict(list)
+    for result in node.results if memory.trails else ():
+        by_check[result.check].append(result)
+    whole = bool(memory.trails) and ran_everything(report, node)
     for key, trail in list(memory.trails.items()):
         if key in bad:
             trail.level = depth(report) if trail.kind is None else min(trail.level, depth(report))
             _note_bad(trail, bad[key], memory)
-        elif _passed(trail, node):
+        elif _passed(trail, by_check[trail.check]):
             _note_pass(trail)
-        elif _has_left(trail, report, node):
+        elif whole and depth(report) >= trail.level and _has_left(trail, by_check[trail.check]):
             trail.missed += 1
         if trail.missed >= FORGET_AFTER_RUNS or not trail.outcomes.strip("p"):
             del memory.trails[key]
@@ -72,8 +76,7 @@ def _is_bad(result: Result) -> bool:
     return result.outcome.is_failure or result.outcome is Outcome.FLAKY
 
 
-def _passed(trail: Trail, node: NodeReport) -> bool:
-    results = [result for result in node.results if result.check == trail.check]
+def _passed(trail: Trail, results: list[Result]) -> bool:
     if trail.peer:
         return any(r.outcome is Outcome.PASSED and trail.peer in r.peers for r in results)
     # The place may have grown, as when a collective gets a lost card back.
@@ -83,11 +86,9 @@ def _passed(trail: Trail, node: NodeReport) -> bool:
     return outcomes == {Outcome.PASSED}
 
 
-def _has_left(trail: Trail, report: RunReport, node: NodeReport) -> bool:
+def _has_left(trail: Trail, results: list[Result]) -> bool:
     # Pairings rotate, so a path that goes untried may well still be bad.
-    if trail.peer or depth(report) < trail.level or not ran_everything(report, node):
-        return False
-    return not any((r.check, r.devices) == (trail.check, trail.devices) for r in node.results)
+    return not trail.peer and all(result.devices != trail.devices for result in results)
 
 
 def _episodes(trail: Trail) -> int:
@@ -99,7 +100,9 @@ def _note_bad(trail: Trail, result: Result, memory: NodeMemory) -> None:
         ran = memory.ran.get(place(trail.check, trail.devices))
         passed_on = ran.passed_on if ran else None
         trail.changed = memory.changes(passed_on)
-        trail.since = 0 if passed_on is None else memory.runs
+        # A check that never passed says nothing new about a node that is already failing.
+        failing = (other.since for other in memory.trails.values() if other.kind == "failure")
+        trail.since = memory.runs if passed_on is not None else next(failing, memory.runs)
     trail.missed = 0
     trail.outcomes = (trail.outcomes + ("f" if result.outcome.is_failure else "k"))[-TRAIL_RUNS:]
     if trail.outcomes.endswith("f" * STEADY_FAILURES):
@@ -151,13 +154,9 @@ def _troubles(node: NodeReport, memory: NodeMemory, bad: dict[str, Result]) -> I
     trials += [_trial(r) for r in node.results if r.outcome is Outcome.PASSED and not r.peers]
     for found in blame(trials, max(node.hardware.devices, len(cards_of(node)))):
         # With no part to pin them on, checks that began to fail on different nights stay apart.
-        began = {keys[index]: memory.trails[keys[index]].since for index in found.trials}
-        first = min((since for since in began.values() if since), default=0)
         onsets: dict[int, list[str]] = defaultdict(list)
-        for key, since in began.items():
-            onsets[0 if found.devices else since].append(key)
-        if memory.runs > first and 0 in onsets and first in onsets and first:
-            onsets[first] += onsets.pop(0)
+        for key in (keys[index] for index in found.trials):
+            onsets[0 if found.devices else memory.trails[key].since].append(key)
         for group in onsets.values():
             yield _trouble(found, group, bad, memory)
 

@@ -24,6 +24,8 @@ class Alarm:
     level: float
     changed: Changes
     peers: int = 0
+    creeping: bool = False
+    """Much of the loss was there for nights before it could be confirmed."""
     steps: int = 0
     """How often it has fallen further since. Each step is a finding of its own."""
     good_nights: int = 0

@@ -65,6 +65,8 @@ def judge(
     judged = []
     for node, memory in nodes:
         key = node.name, node.simulated
+        if _replaced_cards(node, memory):
+            docket.hear(key, signs(memory, settings), [])
         failed = failures.judge(report, node, memory, paths[node.simulated])
         troubles = [
             *failed,
@@ -87,6 +89,7 @@ def judge(
             # What began under a mute is news when the mute ends.
             if not case.told and finding.state == "ongoing" and not finding.muted:
                 finding.state = "new"
+            finding.muted |= not case.told and finding.state == "recovered"
             case.told |= not finding.muted
             findings.append(finding.model_copy(deep=True))
     update = {"nodes": judged, "findings": worst_first(findings)}
@@ -110,7 +113,10 @@ def _meet(report: RunReport, past: Past) -> list[tuple[NodeReport, NodeMemory]]:
         memory.runs += 1
         if node.status.is_validated:
             memory.chip = chip or memory.chip
-        _forget_replaced_cards(node, memory)
+        if replaced := _replaced_cards(node, memory):
+            for table in (memory.series, memory.trails, memory.counters, memory.ran):
+                for key in [key for key, entry in table.items() if replaced & set(entry.devices)]:
+                    del table[key]
         # A version that could not be read tonight has not changed.
         known = memory.software[-1] if memory.software else {}
         software = known | {name: version for name, version in node.software.items() if version}
@@ -120,13 +126,9 @@ def _meet(report: RunReport, past: Past) -> list[tuple[NodeReport, NodeMemory]]:
     return nodes
 
 
-def _forget_replaced_cards(node: NodeReport, memory: NodeMemory) -> None:
-    replaced = {
+def _replaced_cards(node: NodeReport, memory: NodeMemory) -> set[int]:
+    return {
         card.card
         for card in node.hardware.cards
         if card.serial and memory.cards.get(card.card) not in (None, card.serial)
     }
-    if replaced:
-        for table in (memory.series, memory.trails, memory.counters, memory.ran):
-            for key in [key for key, entry in table.items() if replaced & set(entry.devices)]:
-                del table[key]

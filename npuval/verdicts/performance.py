@@ -62,7 +62,7 @@ def judge(
         ]
         for found in blame(trials, max(node.hardware.devices, len(cards_of(node)))):
             if confirmed := [alarmed[index] for index in found.trials if index < len(alarmed)]:
-                yield _trouble(node, found, confirmed)
+                yield _trouble(node, memory, found, confirmed)
 
 
 def _looks_bad(reading: Reading) -> bool:
@@ -94,7 +94,9 @@ def _forget_unmeasured(
             del memory.series[key]
 
 
-def _trouble(node: NodeReport, found: Blame, alarmed: list[_Alarmed]) -> Trouble:
+def _trouble(
+    node: NodeReport, memory: NodeMemory, found: Blame, alarmed: list[_Alarmed]
+) -> Trouble:
     def telling(pair: _Alarmed) -> tuple[bool, int, float]:
         reading, alarm = pair
         return alarm.kind == "outlier", len(reading.series.devices), alarm.normal - reading.cost
@@ -137,6 +139,9 @@ def _trouble(node: NodeReport, found: Blame, alarmed: list[_Alarmed]) -> Trouble
         baseline=baseline,
         unit=metric.unit,
     )
+    if alarm.creeping:
+        steps = (memory.changes(index - 1, index) for index in range(1, len(memory.software)))
+        trouble.maybe_shared_by = [name for changed in steps if (name := upgrade(changed))]
     if len(result.peers) == 1:
         # Both ends of a slow pair measure the same thing.
         trouble.shared_by = trouble.shared_by or f"path {sorted([node.name, *result.peers])}"

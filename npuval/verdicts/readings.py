@@ -48,13 +48,11 @@ class Reading:
     def is_suspect(self) -> bool:
         return self.is_slow(self.first) or (not self.series.alarm and self.is_outlying(self.first))
 
-    def band(self) -> tuple[float, float, float] | None:
-        """The baseline, and the lowest and highest values that count as normal."""
+    def band(self) -> tuple[float, float] | None:
+        """The baseline's logarithm, and how far from that a value's may lie and count as normal."""
         if self.normal is None:
             return None
-        costs = self.normal, self.normal - self.margin, self.normal + self.margin
-        baseline, one, other = (statistics.value_of(cost, self.metric.better) for cost in costs)
-        return baseline, min(one, other), max(one, other)
+        return self.normal if self.metric.better == "lower" else -self.normal, round(self.margin, 4)
 
 
 def read(
@@ -150,10 +148,10 @@ def _set_peers(readings: list[Reading], settings: VerdictSettings) -> None:
     costs = sorted(reading.cost for reading in readings)
     centre = costs[(count - 1) // 2]
     distances = sorted(abs(cost - centre) for cost in costs)
-    spread = statistics.MAD_TO_SIGMA * distances[(count - 1) // 2]
+    spread = statistics.MAD_TO_SIGMA * distances[count // 2] if count > 2 else 0
+    margin = max(statistics.gap(settings.outlier_percent), settings.outlier_sigmas * spread)
     # A few peers say little about how much healthy ones differ.
-    floor = statistics.gap(settings.outlier_percent) * (1 + 3 / (count - 1))
-    margin = max(floor, settings.outlier_sigmas * spread)
+    margin *= 1 + 3 / (count - 1)
     by_place: dict[tuple[int, ...], list[float]] = defaultdict(list)
     for reading in readings:
         by_place[tuple(reading.series.devices)].append(reading.cost)

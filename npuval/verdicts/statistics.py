@@ -8,7 +8,7 @@ MAD_TO_SIGMA = 1.4826
 
 UNKNOWN_NOISE = 0.04
 """Assumed of a metric until nights have shown better."""
-FLEET_WEIGHT = 10
+FLEET_WEIGHT = 15
 """The fleet's noise counts as this many nights of a card's own."""
 
 _SMALLEST = 1e-9
@@ -64,8 +64,10 @@ def fleet_noise(spreads: Sequence[tuple[float, int]]) -> float:
 def noise(own: float, nights: int, fleet: float) -> float:
     """How far one more night may lie from the median of `nights`, as a standard deviation."""
     variance = ((nights - 1) * own**2 + FLEET_WEIGHT * fleet**2) / (nights - 1 + FLEET_WEIGHT)
-    # A card that is noisier than the fleet is believed.
-    return math.sqrt(max(variance, own**2 if nights > 3 else 0) * (1 + 1.5 / nights))
+    # A card that is noisier than the fleet by more than chance is believed.
+    if nights > 3 and own > fleet * (1 + 2.5 / math.sqrt(nights)):
+        variance = own**2
+    return math.sqrt(variance * (1 + 1.5 / nights))
 
 
 @dataclass(frozen=True)

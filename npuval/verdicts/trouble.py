@@ -26,6 +26,8 @@ class Trouble:
     changed: Changes = field(default_factory=dict)
     shared_by: str | None = None
     """A change or cause that explains the same on other nodes."""
+    maybe_shared_by: list[str] = field(default_factory=list)
+    """Earlier changes, which explain it if they are known to have harmed this check elsewhere."""
     likeness: str | None = None
     """Without one: a crowd of nodes that begin to look alike in one run has one cause too."""
     worse: bool = False

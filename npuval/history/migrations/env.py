@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from npuval.history.schema import VERSION_TABLE
+from npuval.history.packing import VERSION_TABLE
 
 if hasattr(context, "config"):
     context.configure(context.config.attributes["connection"], version_table=VERSION_TABLE)

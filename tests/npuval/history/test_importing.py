@@ -1,0 +1,114 @@
+import contextlib
+import copy
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npuval.errors import UsageError
+from npuval.history import importing
+from npuval.history.importing import parse_report, read_reports
+from npuval.history.packing import pack, unpack
+from npuval.history.runs import node_row
+from npuval.models import NodeReport, RunReport
+from npuval.verdicts import judge_alone
+
+METRIC = {"name": "speed", "value": 24.1, "unit": "GB/s", "better": "higher"}
+RESULT = {"check": "a.b", "devices": [3], "outcome": "passed", "seconds": 1.5, "metrics": [METRIC]}
+NODE = {"name": "npu01", "status": "healthy", "software": {"cann": "9"}, "results": [RESULT]}
+REPORT = {"format": 1, "run_id": "夜间-1", "started_at": "2026-01-05T02:00:00Z", "nodes": [NODE]}
+TEXT = json.dumps(REPORT, indent=1, ensure_ascii=False)
+
+
+def saved(text, name="night.json", encoding="utf-8"):
+    Path(name).write_bytes(text.encode(encoding))
+    return Path(name)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("24.1", "NaN", "nodes[0].results[0].metrics[0].value: NaN and Infinity"),
+        ("1.5", "-Infinity", "nodes[0].results[0].seconds: NaN and Infinity"),
+        ("24.1", "1e999", "metrics[0].value: Input should be a finite number"),
+        ("24.1", "true", "metrics[0].value: Input should be a valid number"),
+        ("24.1", "null", "metrics[0].value: is missing"),
+        ("24.1", "9" * 5000, "too many digits"),
+        ('"passed"', '"pased"', "did you mean 'passed'?"),
+        ('"outcome"', '"outcom"', "results[0].outcome: is missing; is it misspelt as 'outcom'?"),
+        ('"seconds"', '"check"', "'check' appears twice"),
+        ("00Z", "00", "started_at: '2026-01-05T02:00:00' needs a time zone"),
+        ("2026", "0001", "started_at: the year 1"),
+        ('"format": 1', '"format": 2', "format: this release reads format 1 only"),
+        ("夜间-1", " ", "run_id: give 1 to 255"),
+        ("npu01", "n" * 300, "nodes[0].name: give 1 to 255"),
+        ("  3\n", "3, 3", "results[0].devices: give each card once"),
+        ('"nodes": [', f'"nodes": [{json.dumps(NODE)},', "nodes[1].name: 'npu01' is listed twice"),
+        (TEXT, TEXT[:60], "not JSON at line 4"),
+        (TEXT, "\n", "the file is empty"),
+        (TEXT, "[]", "one JSON object"),
+        (TEXT, "[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_malformed_report_is_refused_by_file_and_field(old, new, words):
+    with pytest.raises(UsageError) as caught:
+        read_reports([saved(TEXT, "good.json"), saved(TEXT.replace(old, new))])
+    assert str(caught.value).startswith("night.json: ") and words in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gb18030"])
+def test_a_file_as_windows_saves_it(encoding):
+    (arrival,) = read_reports([saved(TEXT.replace("\n", "\r\n") + "\r\n\r\n", encoding=encoding)])
+    assert arrival.load() == RunReport.model_validate(REPORT)
+
+
+def test_nulls_unknown_fields_and_foreign_findings_are_harmless():
+    extra = {**REPORT, "nodes": [{**NODE, "hardware": None, "later": {}}], "findings": [{"x": 1}]}
+    assert parse_report(json.dumps(extra), Path()) == RunReport.model_validate(REPORT)
+
+
+def test_one_run_in_two_files_must_be_the_same_run():
+    assert len(read_reports([saved(TEXT, "a.json"), saved(json.dumps(REPORT), "b.json")])) == 1
+    with pytest.raises(UsageError, match=r"c\.json: run_id: a\.json has the same"):
+        read_reports([saved(TEXT.replace("24.1", "20"), "c.json").parent])
+
+
+def test_a_huge_file_is_refused_unread():
+    with open("huge.json", "wb") as file:
+        file.truncate(importing.MAX_BYTES + 1)
+    with pytest.raises(UsageError, match="larger than the limit"):
+        read_reports([Path("huge.json")])
+
+
+def test_reports_that_do_not_fit_in_memory_are_read_again(monkeypatch):
+    monkeypatch.setattr(importing, "_KEPT_CHARACTERS", 0)
+    (arrival,) = read_reports([saved(TEXT)])
+    assert arrival.load().run_id == "夜间-1"
+    saved(TEXT.replace("夜", "other"))
+    with pytest.raises(UsageError, match="changed while"):
+        arrival.load()
+
+
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+
+
+@given(st.data(), anything)
+def test_any_value_in_any_field_is_refused_or_can_be_judged_and_stored(data, value):
+    report = copy.deepcopy(REPORT)
+    node = report["nodes"][0]
+    tables = [report, node, node["software"], node["results"][0], node["results"][0]["metrics"][0]]
+    table = data.draw(st.sampled_from(tables))
+    table[data.draw(st.sampled_from(sorted(table)))] = value
+    with contextlib.suppress(UsageError):
+        judged = judge_alone(parse_report(json.dumps(report), Path()))
+        assert unpack(RunReport, pack(RunReport, judged)).started_at == judged.started_at
+        assert all(unpack(NodeReport, node_row("", each)["report"]) for each in judged.nodes)

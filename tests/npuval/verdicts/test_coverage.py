@@ -1,0 +1,136 @@
+import pytest
+
+from npuval.models import Metric
+from tests.nights import Nights, brief, node, result
+
+
+def with_cards(cards, *more):
+    return node("n1", [*(result("memory.patterns", [c]) for c in cards), *more], cards=len(cards))
+
+
+def test_a_card_that_vanishes_is_named_until_it_is_back():
+    night = Nights()
+    night(with_cards([0, 1, 2, 3]))
+    assert brief(night(with_cards([0, 1, 3]))) == [("new", "coverage", ["n1"], [2])]
+    assert night(with_cards([0, 1, 3]))[0].state == "ongoing"
+    assert night(with_cards([0, 1, 2, 3]))[0].state == "recovered"
+
+
+def test_a_vanished_card_that_fails_a_check_is_that_failure_only():
+    night = Nights()
+    night(with_cards([0, 1, 2, 3]))
+    failure = result("stack.as_expected", outcome="failed", suspects=[2])
+    assert brief(night(with_cards([0, 1, 3], failure))) == [("new", "failure", ["n1"], [2])]
+
+
+@pytest.mark.parametrize("places", [[[0], [1]], [[]]])
+def test_checks_that_used_to_run_and_now_skip_are_one_finding(places):
+    night = Nights()
+    ran = [result(check, [card]) for check in ("ipc.one", "ipc.two") for card in (0, 1)]
+    skips = [
+        result(c, p, "skipped", reason="no IPC") for c in ("ipc.one", "ipc.two") for p in places
+    ]
+    night(node("n1", ran))
+    (finding,) = night(node("n1", [result("a.b"), *skips], software={"cann": "9.0.0"}))
+    assert (finding.kind, finding.checks) == ("coverage", ["ipc.one", "ipc.two"])
+    assert finding.changed == {"cann": ("8.5.0", "9.0.0")} and "no IPC" in finding.summary
+    assert night(node("n1", ran))[0].state == "recovered"
+
+
+@pytest.mark.parametrize(
+    ("reason", "fields"),
+    [
+        ("card 1 is busy", {}),
+        ("card 1 runs 2 processes", {}),
+        ("card 1 has 50000 of 65536 MB in use", {}),
+        ("not chosen", {"partial": True}),
+        ("stopped", {"interrupted": "Ctrl-C"}),
+        ("runs at standard", {"level": "quick"}),
+    ],
+)
+def test_skips_that_are_no_loss(reason, fields):
+    night = Nights()
+    night(with_cards([0, 1]), level="standard")
+    results = [result("a.b"), result("memory.patterns", [1], "skipped", reason=reason)]
+    assert night(node("n1", results), **fields) == []
+
+
+def test_a_check_that_never_ran_or_is_merely_absent_is_no_loss():
+    night = Nights()
+    night(with_cards([0, 1]))
+    assert night(node("n1", [result("a.b"), result("ipc.one", outcome="skipped")])) == []
+
+
+def test_what_skips_after_a_hang_is_part_of_the_hang():
+    def checks(first, rest):
+        results = [result("a.one", [0]), result("a.one", [1], first), result("b.two", [0])]
+        return node("n1", [*results, result("b.two", [1], rest), result("c.all", [0, 1], rest)])
+
+    night = Nights()
+    night(checks("passed", "passed"))
+    assert brief(night(checks("timed_out", "skipped"))) == [("new", "failure", ["n1"], [1])]
+
+
+def test_a_node_that_stays_busy_for_three_nights_however_often_it_is_tried():
+    night = Nights()
+    busy = node("n1", status="busy", reason="card 0 is in use")
+    quiet_hours = 0
+    while not night(busy, days=1 / 24):
+        quiet_hours += 1
+    assert 43 <= quiet_hours <= 48
+    assert brief(night(with_cards([0, 1]))) == [("recovered", "coverage", ["n1"], [])]
+
+
+def test_nodes_that_go_silent_together_are_one_finding_but_two_are_two():
+    def silent(name):
+        return node(name, status="unreachable", reason=f"no route to {name}", cards=0)
+
+    assert len(Nights()(silent("a"), silent("b"))) == 2
+    night = Nights()
+    night(with_cards([0, 1]))
+    assert brief(night(*map(silent, ["n1", "n2", "n3"]))) == [
+        ("new", "unreachable", ["n1", "n2", "n3"], [])
+    ]
+    assert brief(night(with_cards([0, 1]))) == []
+    assert night(silent("n2"))[0].nodes == ["n2", "n3"]
+
+
+def fleet(*versions):
+    return [node(f"n{n}", [result("a.b")], software={"cann": v}) for n, v in enumerate(versions)]
+
+
+def test_a_node_that_missed_the_upgrade_after_a_night_of_grace():
+    night = Nights()
+    night(*fleet(*"8888"))
+    assert night(*fleet(*"9998")) == []
+    assert brief(night(*fleet(*"9998"))) == [("new", "coverage", ["n3"], [])]
+    assert night(fleet(*"9998")[3])[0].state == "ongoing"
+    assert night(*fleet(*"9999"))[0].state == "recovered"
+
+
+@pytest.mark.parametrize(("before", "after"), [("8888", "9888"), ("9998", "9998")])
+def test_a_node_that_goes_first_or_always_differed_missed_nothing(before, after):
+    night = Nights()
+    night(*fleet(*before))
+    assert not any(night(*fleet(*after)) for _ in range(3))
+
+
+def counting(name, value):
+    metrics = [Metric(name=name, value=value, counter=True), Metric(name="heat", value=value)]
+    return node("n1", [result("health.link", [1], metrics=metrics)])
+
+
+def test_a_counter_is_judged_by_growth_and_never_by_level():
+    night = Nights()
+    assert not any(night(counting("link_flaps", value)) for value in (500, 500, 0, 0))
+    (finding,) = night(counting("link_flaps", 2))
+    assert finding.devices == [1] and "link_flaps grew from 0 to 2" in finding.summary
+    assert night.report.nodes[0].status == "degraded"
+    states = [night(counting("link_flaps", 2))[0].state for _ in range(3)]
+    assert states == ["ongoing", "ongoing", "recovered"]
+
+
+def test_a_few_corrected_memory_errors_are_normal():
+    night = Nights()
+    found = [len(night(counting("hbm_single_bit_errors", value))) for value in (0, 3, 9, 400)]
+    assert found == [0, 0, 0, 1]

@@ -1,0 +1,198 @@
+from datetime import timedelta
+
+import pytest
+
+from npuval.models import Device, Hardware
+from npuval.verdicts.mutes import Mute
+from tests.nights import START, Nights, brief, node, result
+
+EVERYONE = range(4)
+
+
+def cards(
+    name="n1", bad=(), outcome="failed", checks=("memory.patterns", "compute.matmul"), **more
+):
+    results = [
+        result(check, [card], outcome if card in bad else "passed")
+        for check in checks
+        for card in EVERYONE
+    ]
+    results.append(result("collective.all_reduce", EVERYONE, outcome if bad else "passed"))
+    return node(name, results, cards=4, **more)
+
+
+def test_a_dead_card_is_one_finding_from_its_first_night_to_its_recovery():
+    night = Nights()
+    (new,) = night(cards(bad=[2]))
+    assert (new.state, new.kind, new.devices, new.check) == (
+        "new",
+        "failure",
+        [2],
+        "memory.patterns",
+    )
+    assert len(new.checks) == 3 and "it went wrong" in new.summary
+    (ongoing,) = night(cards(bad=[2]))
+    (recovered,) = night(cards())
+    assert (ongoing.state, recovered.state) == ("ongoing", "recovered")
+    assert new.id == ongoing.id == recovered.id and recovered.first_seen == START
+    assert night(cards()) == []
+    (again,) = night(cards(bad=[2]))
+    assert (again.state, again.kind) == ("new", "failure") and again.id != new.id
+
+
+def test_a_finding_carries_the_cause_advice_and_command():
+    facts = {"cause": "hardware-memory", "advice": "Replace it.", "command": "npuval check"}
+    (finding,) = Nights()(node("n1", [result("memory.patterns", [1], "errored", **facts)]))
+    assert finding.model_dump(include=set(facts)) == facts
+
+
+def test_the_fault_moving_to_another_card_is_news():
+    night = Nights()
+    night(cards(bad=[2]))
+    assert brief(night(cards(bad=[3]))) == [
+        ("new", "failure", ["n1"], [3]),
+        ("recovered", "failure", ["n1"], [2]),
+    ]
+
+
+def test_a_partial_run_recovers_only_what_it_ran():
+    night = Nights()
+    night(cards(bad=[2]))
+    still_open = [("ongoing", "failure", ["n1"], [2])]
+    assert brief(night(cards(checks=["memory.patterns"]), partial=True)) == still_open
+    assert (
+        brief(night(node("n1", [result("compute.matmul", [2], "skipped")], 4, status="busy")))
+        == still_open
+    )
+    assert night(cards("n2")) == []
+    (finding,) = night(node("n1", [result("compute.matmul", [2])], cards=4), partial=True)
+    assert finding.state == "recovered"
+
+
+def test_a_run_of_the_collective_alone_does_not_forget_the_card():
+    night = Nights()
+    night(cards(bad=[2]))
+    assert brief(night(cards(bad=[2], checks=[]))) == [("ongoing", "failure", ["n1"], [2])]
+
+
+def test_a_check_that_left_the_catalogue_is_let_go_after_a_week_of_whole_runs():
+    night = Nights()
+    night(node("n1", [result("suite.old", outcome="failed")]), level="standard")
+    assert {night(cards(), level="quick")[0].state for _ in range(8)} == {"ongoing"}
+    states = [night(cards(), level="standard")[0].state for _ in range(7)]
+    assert states == ["ongoing"] * 6 + ["recovered"]
+
+
+def test_another_check_failing_on_the_whole_node_later_is_its_own_finding():
+    night = Nights()
+    night(node("n1", [result("a.one", outcome="failed"), result("b.two")]))
+    both = node("n1", [result("a.one", outcome="failed"), result("b.two", outcome="failed")])
+    assert [(f.state, f.check) for f in night(both)] == [("new", "b.two"), ("ongoing", "a.one")]
+    assert [f.state for f in night(both)] == ["ongoing", "ongoing"]
+
+
+def test_the_rank_that_times_out_is_not_blamed():
+    waiting = result("collective.all_reduce", EVERYONE, "timed_out", suspects=[0])
+    (finding,) = Nights()(node("n1", [waiting], cards=4))
+    assert finding.devices == [] and "inconclusive" in finding.summary
+
+
+def test_a_check_that_keeps_flipping_settles_into_one_flaky_finding():
+    night = Nights()
+    for index in range(30):
+        night(cards(bad=[] if index % 2 else [1]))
+    assert [(f.kind, f.state) for f in night.ever.values()] == [
+        ("failure", "recovered"),
+        ("failure", "recovered"),
+        ("flaky", "ongoing"),
+    ]
+    assert [night(cards())[0].state for _ in range(6)][-2:] == ["ongoing", "recovered"]
+
+
+def test_a_flaky_check_that_fails_outright_becomes_a_failure_without_a_false_recovery():
+    night = Nights()
+    assert brief(night(cards(bad=[1], outcome="flaky"))) == [("new", "flaky", ["n1"], [1])]
+    assert brief(night(cards(bad=[1]))) == [("new", "failure", ["n1"], [1])]
+
+
+def test_an_upgrade_that_breaks_many_nodes_is_one_finding_and_a_late_node_joins():
+    def fleet(upgraded):
+        return [
+            node(
+                f"n{n}",
+                [result("ipc.event", [0, 1], "crashed" if n < upgraded else "passed")],
+                software={"cann": "9.0.0" if n < upgraded else "8.5.0", "driver": "25"},
+            )
+            for n in range(6)
+        ]
+
+    night = Nights()
+    night(*fleet(0))
+    (finding,) = night(*fleet(2))
+    assert (finding.nodes, finding.changed) == (["n0", "n1"], {"cann": ("8.5.0", "9.0.0")})
+    (later,) = night(*fleet(3))
+    assert (later.id, later.state, later.joined) == (finding.id, "ongoing", ["n2"])
+    (over,) = night(*fleet(0))
+    assert (over.state, over.nodes) == ("recovered", ["n0", "n1", "n2"])
+
+
+def test_bad_cards_in_several_nodes_are_findings_of_their_own():
+    assert len(Nights()(*(cards(f"n{n}", bad=[1]) for n in range(5)))) == 5
+
+
+def test_simulated_and_real_nodes_share_nothing():
+    night = Nights()
+    night(cards(bad=[1]))
+    assert night(cards(simulated=True)) == []
+    broken = [result("stack.loads", outcome="errored", cause="environment")]
+    found = Nights()(*(node(f"n{n}", broken, simulated=n > 1) for n in range(4)))
+    assert [(f.nodes, f.simulated) for f in found] == [(["n0", "n1"], False), (["n2", "n3"], True)]
+
+
+def test_a_replaced_card_starts_afresh():
+    def hardware(serial):
+        return Hardware(
+            devices=4, cards=[Device(card=c, npu_id=c, serial=serial) for c in EVERYONE]
+        )
+
+    night = Nights()
+    night(cards(bad=[2], hardware=hardware("old")))
+    assert [f.state for f in night(cards(bad=[2], hardware=hardware("new")))] == [
+        "new",
+        "recovered",
+    ]
+
+
+def test_a_bad_path_is_one_finding_until_that_path_passes():
+    def pair(one, other, outcome):
+        ends = (one, other), (other, one)
+        return [node(a, [result("fabric.all_reduce", [0, 1], outcome, peers=[b])]) for a, b in ends]
+
+    night = Nights()
+    assert brief(night(*pair("a", "b", "failed"))) == [("new", "failure", ["a", "b"], [])]
+    assert night(*pair("a", "c", "passed"), *pair("b", "d", "passed"))[0].state == "ongoing"
+    assert night(*pair("a", "b", "passed"))[0].state == "recovered"
+
+
+def test_a_bad_node_in_the_fabric_recovers_with_any_partner():
+    night = Nights()
+    bad = result("fabric.all_reduce", [0, 1], "failed", peers=["b", "c"])
+    assert brief(night(node("a", [bad]))) == [("new", "failure", ["a"], [])]
+    assert (
+        night(node("a", [result("fabric.all_reduce", [0, 1], peers=["d"])]))[0].state == "recovered"
+    )
+
+
+@pytest.mark.parametrize(("check", "muted"), [(None, True), ("memory", True), ("ipc.*", False)])
+def test_a_mute_covers_its_nodes_and_checks(check, muted):
+    night = Nights()
+    night.mutes = [Mute(START + timedelta(days=1), nodes=frozenset(["n1"]), check=check)]
+    found = night(cards("n1", bad=[1]), cards("n2", bad=[1]))
+    assert {f.nodes[0]: f.muted for f in found} == {"n1": muted, "n2": False}
+
+
+def test_what_began_under_a_mute_is_new_when_the_mute_ends():
+    night = Nights()
+    night.mutes = [Mute(START + timedelta(days=1.5), nodes=frozenset(["n1"]))]
+    states = [(f.state, f.muted) for _ in range(4) for f in night(cards(bad=[1]))]
+    assert states == [("new", True), ("ongoing", True), ("new", False), ("ongoing", False)]

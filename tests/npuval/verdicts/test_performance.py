@@ -1,0 +1,213 @@
+import random
+import subprocess
+import sys
+from itertools import combinations
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npuval.models import Device, Hardware, RunReport
+from npuval.verdicts import judge_alone, suspects_alone
+from tests.nights import Nights, brief, measured, node, run
+
+
+def settled(nights=12, values=(100, 100), **fields):
+    night = Nights(**fields)
+    assert not any(night(night.speeds("n1", *values)) for _ in range(nights))
+    return night
+
+
+def test_two_nights_confirm_a_drop_and_bad_nights_never_become_the_baseline():
+    night = settled()
+    assert night(night.speeds("n1", 100, 90)) == []
+    (finding,) = night(night.speeds("n1", 100, 90))
+    assert brief([finding]) == [("new", "slowdown", ["n1"], [1])]
+    assert night.report.nodes[0].status == "degraded"
+    for _ in range(60):
+        (finding,) = night(night.speeds("n1", 100, 90))
+    assert (finding.value, finding.baseline) == pytest.approx((90, 100), rel=0.02)
+    assert [night(night.speeds("n1", 100, 100))[0].state for _ in "12"] == ["ongoing", "recovered"]
+    assert night.report.nodes[0].status == "healthy" and len(night.ever) == 1
+
+
+def test_blips_and_drops_below_the_floor_are_silent():
+    night = settled()
+    assert not any(night(night.speeds("n1", 100, v)) for v in [50, 100, 100, 70, 100] + [98] * 40)
+
+
+@pytest.mark.parametrize(("again", "found"), [(80.5, 1), (100, 0)])
+def test_a_second_measurement_settles_it_at_once(again, found):
+    night = settled()
+    for _ in range(2):
+        assert len(night(node("n1", [measured("memory.speed", [1], 80, again=again)]))) == found
+
+
+@pytest.mark.parametrize(("better", "found"), [("lower", 1), ("higher", 0), (None, 0)])
+def test_which_way_is_worse(better, found):
+    night = Nights()
+    for value in [10] * 10 + [12] * 2:
+        findings = night(node("n1", [measured("train.step", [0], value, better)]))
+    assert len(findings) == found
+
+
+def test_a_lasting_gain_becomes_the_baseline_and_a_brief_one_does_not():
+    night = settled(30)
+    assert not any(night(night.speeds("n1", 100, v)) for v in [120] * 3 + [100] * 3 + [120] * 6)
+    night(night.speeds("n1", 100, 100))
+    assert night(night.speeds("n1", 100, 100))[0].baseline == pytest.approx(120, rel=0.01)
+
+
+def test_runs_outside_the_baseline_teach_it_nothing():
+    night = settled()
+    for _ in range(20):
+        night(night.speeds("n1", 130, 130), baseline=False)
+    assert not any(night(night.speeds("n1", 100, 100)) for _ in range(8))
+
+
+@pytest.mark.parametrize("noise", [0.002, 0.03, 0.08])
+def test_the_margin_follows_the_noise(noise):
+    night = Nights(seed=1)
+    assert not any(night(night.speeds("n1", *[100] * 4, noise=noise)) for _ in range(120))
+    for _ in range(3):
+        found = night(night.speeds("n1", 100, 100, 100, 94 - 450 * noise, noise=noise))
+    assert [f.devices for f in found] == [[3]]
+
+
+@pytest.mark.parametrize(("rate", "noise"), [(0.004, 0.01), (0.001, 0.005), (0.0005, 0.01)])
+def test_a_slow_decline_is_one_drift_before_it_reaches_12_percent(rate, noise):
+    night = settled(20)
+    for index in range(int(0.3 / rate) if rate > 0.001 else int(0.11 / rate)):
+        night(night.speeds("n1", 100, 100 * (1 - rate * index), noise=noise))
+        assert night.ever or rate * index < 0.1
+    assert brief(night.ever.values()) == [("ongoing", "drift", ["n1"], [1])]
+
+
+@pytest.mark.parametrize("other", [{"size": 2}, {"ranks": 4}, {"version": 2}, {"serial": "new"}])
+def test_only_like_is_compared_with_like(other):
+    def report(value, version=1, serial="old", **fields):
+        result = measured("memory.speed", [0], value, **fields)
+        hardware = Hardware(devices=1, cards=[Device(card=0, npu_id=0, serial=serial)])
+        return node("n1", [result.model_copy(update={"version": version})], hardware=hardware)
+
+    night = Nights()
+    assert not any(night(report(100)) for _ in range(10))
+    assert not any(night(report(50, **other)) for _ in range(3))
+
+
+@pytest.mark.parametrize(("loss", "noise"), [(20, 0.01), (8, 0.02), (5, 0.01)])
+def test_an_upgrade_that_slows_the_fleet_is_one_finding_even_when_barely_visible(loss, noise):
+    night = Nights(seed=2)
+    for index in range(50):
+        upgraded = [index >= 15 + n % 2 for n in range(12)]
+        night(
+            *(
+                night.speeds(
+                    f"n{n}", *[100 - loss * new] * 4, noise=noise, software={"cann": f"{8 + new}"}
+                )
+                for n, new in enumerate(upgraded)
+            )
+        )
+    (finding,) = night.ever.values()
+    assert (len(finding.nodes), finding.changed) == (12, {"cann": ("8", "9")})
+
+
+def test_drops_with_no_common_change_stay_apart_and_blame_no_earlier_upgrade():
+    night = Nights()
+    for index in range(20):
+        slow = 100 if index < 18 else 88
+        cann = {"cann": "8" if index < 15 else "9"}
+        found = night(
+            *(night.speeds(f"n{n}", slow if n < 3 else 100, 100, software=cann) for n in range(8))
+        )
+    assert [(f.nodes, f.changed) for f in found] == [([f"n{n}"], {}) for n in range(3)]
+
+
+def test_a_slow_card_that_collapses_is_news_again():
+    night = settled()
+    for value in [92] * 10 + [50] * 2:
+        found = night(night.speeds("n1", 100, value))
+    assert [f.state for f in found] == ["new", "ongoing"]
+
+
+def test_an_outlier_needs_no_history_and_a_run_on_it_alone_does_not_clear_it():
+    night = Nights()
+    levels = {f"n{n}": night.random.gauss(100, 3) for n in range(20)} | {"slow": 70}
+
+    def fleet():
+        return [night.speeds(name, level, level) for name, level in levels.items()]
+
+    assert night(*fleet()) == []
+    assert brief(night(*fleet())) == [("new", "outlier", ["slow"], [])]
+    assert night(night.speeds("slow", 70, 70))[0].state == "ongoing"
+    assert night(night.speeds("slow", 100, 100))[0].state == "recovered"
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"software": {"cann": "1"}}, {"simulated": True}, {"hardware": Hardware(chip="x", devices=2)}],
+)
+def test_other_kinds_of_node_are_no_peers(other):
+    night = Nights()
+    for _ in range(3):
+        fleet = [night.speeds(f"n{n}", 100, 100) for n in range(9)]
+        assert night(*fleet, night.speeds("odd", 50, 50, **other)) == []
+
+
+@pytest.mark.parametrize(("nodes", "cards"), [(1, 8), (4, 2), (30, 2)])
+def test_a_fleet_that_differs_widely_has_no_outliers(nodes, cards):
+    for seed in range(10):
+        night = Nights(seed)
+        levels = [[night.random.gauss(100, 7) for _ in range(cards)] for _ in range(nodes)]
+        for _ in range(2):
+            assert night(*(night.speeds(f"n{n}", *row) for n, row in enumerate(levels))) == []
+
+
+def check_alone(seed, is_slow=lambda place: False):
+    """One 8-card node as `npuval check` takes it: measured, and its suspects measured again."""
+    rng = random.Random(seed)
+
+    def measure(place):
+        return (60 if is_slow(place) else 100) * rng.gauss(1, 0.005)
+
+    places = [(check, [card]) for check in ("bandwidth.h2d", "compute.matmul") for card in range(8)]
+    places += [("bandwidth.card_to_card", list(pair)) for pair in combinations(range(8), 2)]
+    report = run(0, node("n1", [measured(c, place, measure(place)) for c, place in places], 8))
+    suspects = [(suspect.check, suspect.devices) for suspect in suspects_alone(report)]
+    for result in report.nodes[0].results:
+        if (result.check, result.devices) in suspects:
+            result.metrics[0].again = measure(result.devices)
+    return judge_alone(report)
+
+
+def test_one_node_with_no_history_names_its_slow_card_or_link():
+    card = check_alone(1, lambda place: 6 in place)
+    assert brief(card.findings) == [("new", "outlier", ["n1"], [6])] and card.exit_status == 1
+    link = check_alone(2, lambda place: place == [2, 5])
+    assert brief(link.findings) == [("new", "outlier", ["n1"], [2, 5])]
+    assert not any(check_alone(seed).findings for seed in range(20))
+
+
+def test_links_that_are_slow_by_design_are_no_outliers():
+    rings = [set(range(0, 8, 2)), set(range(1, 8, 2))]
+    assert not check_alone(3, lambda p: len(p) == 2 and any(set(p) <= r for r in rings)).findings
+
+
+def test_judging_alone_needs_no_database_library():
+    code = "import sys, npuval.verdicts; sys.exit('sqlalchemy' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+values = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from([0, 1, 100, 50])
+
+
+@given(st.lists(st.tuples(values, values, st.none() | values), max_size=15), st.booleans())
+def test_any_finite_values_give_a_valid_report(nights, lower):
+    night, better = Nights(), "lower" if lower else "higher"
+    for one, other, again in nights:
+        results = [
+            measured("a.b", [0], one, better, again=again),
+            measured("a.b", [1], other, better),
+        ]
+        night(node("n1", results))
+        assert RunReport.model_validate_json(night.report.model_dump_json()) == night.report
