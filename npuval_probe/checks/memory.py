@@ -56,7 +56,9 @@ def _write_and_read(job: Job, share: float, fills: dict[str, Fill]) -> None:
     if not blocks:
         raise Inconclusive(f"{job.name()} has too little free memory to test")
     job.details["size_bytes"] = len(blocks) * size
-    written, read = (torch.empty(len(within), dtype=torch.int64, pin_memory=bool(job.cards)) for _ in range(2))
+    written, read = (
+        torch.empty(len(within), dtype=torch.int64, pin_memory=bool(job.cards)) for _ in range(2)
+    )
     for name, fill in fills.items():
         # All is written before any is read, so that no cache can answer for the memory.
         for number, block in enumerate(blocks):

@@ -49,7 +49,8 @@ def _expect_agreement(job: Job, weights: Tensor) -> None:
         raise WrongData(
             f"ranks disagree after training: the weights on {job.name()} differ from those of "
             f"{job.world_size - agreeing} of {job.world_size} ranks, by up to {gaps.max():.3g}",
-            job.own_card if job.world_size > 2 else [],
+            # Among three, the two ends of a bad link would outvote the healthy card.
+            job.own_card if job.world_size > 3 else [],
         )
 
 

@@ -29,7 +29,12 @@ def test_import_touches_nothing_and_a_forked_child_chooses_its_cards(node):
 
 @pytest.mark.parametrize(
     ("faults", "after_init", "opened"),
-    [([], False, [1]), (["stray-context@0"], False, [1]), (["stray-context@1"], False, [1, 0]), (["old-cann"], True, [0, 1])],
+    [
+        ([], False, [1]),
+        (["stray-context@0"], False, [1]),
+        (["stray-context@1"], False, [1, 0]),
+        (["old-cann"], True, [0, 1]),
+    ],
 )
 def test_which_contexts_open(node, faults, after_init, opened):
     def scenario(after_init):
