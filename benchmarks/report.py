@@ -26,15 +26,20 @@ _PAINTED = """() => new Promise(done =>
     requestAnimationFrame(() => setTimeout(() => done(performance.now() / 1000))))"""
 
 
-def open_seconds(browser: Any, path: Path) -> float:
-    """From navigation to the first frame after the whole file has loaded; the median of three."""
-    times = []
+def open_seconds(browser: Any, path: Path) -> tuple[float, float]:
+    """From navigation to the first frame after the whole file has loaded, and the CPU time of
+    the page's process by then. Each is the median of three."""
+    times, cpu = [], []
     for _ in range(3):
         page = browser.new_page()
         page.goto(path.as_uri(), timeout=300_000)
         times.append(page.evaluate(_PAINTED))
+        session = page.context.new_cdp_session(page)
+        session.send("Performance.enable")
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        cpu.append(next(each["value"] for each in metrics if each["name"] == "ProcessTime"))
         page.close()
-    return float(statistics.median(times))
+    return statistics.median(times), statistics.median(cpu)
 
 
 def measure(name: str, report: RunReport, browser: Any, folder: Path) -> bool:
@@ -43,11 +48,12 @@ def measure(name: str, report: RunReport, browser: Any, folder: Path) -> bool:
     cpu_seconds = time.process_time() - started
     path = folder / f"{name}.html"
     megabytes = path.write_bytes(page.encode()) / 1e6
-    seconds = open_seconds(browser, path)
+    seconds, browser_cpu = open_seconds(browser, path)
     message = json.dumps(digest(report, report.findings, [], Mentions()), ensure_ascii=False)
     print(
         f"{name:<14} {len(report.findings):>4} findings  page {megabytes:.1f} MB, "
-        f"built in {cpu_seconds:.1f} CPU s, opens in {seconds:.2f} s  "
+        f"built in {cpu_seconds:.1f} CPU s, opens in {seconds:.2f} s "
+        f"({browser_cpu:.2f} CPU s)  "
         f"Markdown {len(markdown.run_summary(report)):,} and Slack {len(message):,} characters"
     )
     return megabytes < MAX_MEGABYTES and seconds < MAX_OPEN_SECONDS

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from npuval.models import Finding, NodeReport, Outcome, Result
+from npuval.models import Finding, NodeReport, Outcome, Result, Status
 from npuval.reports import words
 from npuval.reports.link_matrix import link_matrix
 from npuval.reports.ranking import is_slow
@@ -59,14 +59,17 @@ def node_sections(
     left = max_bytes
     for index, node in enumerate(nodes):
         share = left / (len(nodes) - index)
-        if index < FIRST_NODES:
+        first = index < FIRST_NODES
+        if first:
             share = max(share, max_bytes * FIRST_NODES_SHARE / FIRST_NODES)
         view = _view(macros, node, findings_of[node.name], alone=len(nodes) == 1)
-        for room in ROOMS:
+        # Hundreds of passes are worth listing only for a node that someone will look into.
+        whole = first and (len(nodes) <= FIRST_NODES or node.status is not Status.HEALTHY)
+        for room in ROOMS if whole else ROOMS[1:]:
             # Rendering is the slow part, so a room that cannot fit is not tried.
             if room is not ROOMS[-1] and _least_bytes(view, room) > share:
                 continue
-            section: Markup = macros.node_section(view, room)
+            section: Markup = macros.node_section(view, room, packed=not first)
             if (size := len(section.encode(errors="replace"))) <= share:
                 break
         if (left := left - size) < 0:

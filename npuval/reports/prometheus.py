@@ -136,7 +136,7 @@ class _RunMetrics(Collector):
         found = Counter(
             (f.kind, f.simulated) for f in report.findings if f.state != "recovered" and not f.muted
         )
-        for simulated in sorted({item.simulated for item in (*report.nodes, *report.findings)}):
+        for simulated in sorted({n.simulated for n in report.nodes} | {each for _, each in found}):
             for kind in SEVERITIES:
                 family.add_metric([kind, str(simulated).lower()], found[kind, simulated])
         yield family

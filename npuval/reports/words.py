@@ -57,9 +57,11 @@ def node_range(names: Sequence[str], limit: int = 80) -> str:
     folded = printable(names[0] if len(names) == 1 else fold(names))
     if len(folded) <= limit or len(names) == 1:
         return line(folded, limit)
-    first = sorted(names)[:3]
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return line(", ".join(first), limit - len(more)) + more
+    first = sorted(names)[: min(3, len(names) - 1)]
+    room = limit - len(f" and {len(names):,} more")
+    while len(first) > 1 and len(", ".join(first)) > room:
+        first.pop()
+    return f"{line(', '.join(first), room)} and {len(names) - len(first):,} more"
 
 
 def headline(report: RunReport) -> str:

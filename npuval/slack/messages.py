@@ -39,7 +39,8 @@ def digest(
     title = f"{words.headline(report)} · {title}" if findings else f"All clear: {_clear(report)}"
     pings = _pings(mentions, (SEVERITIES[f.kind] for f in news if f.state != "recovered"))
     blocks = [_header(title), *([_section(pings)] if pings else [])]
-    lines, size = [], 0
+    lines: list[str] = []
+    size = 0
     for finding, label in zip(findings[:MAX_FINDINGS], labels, strict=False):
         block = _section(_finding(finding, label, report))
         size += len(json.dumps(block, ensure_ascii=False))

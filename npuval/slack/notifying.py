@@ -116,7 +116,9 @@ def _queue(
     report: RunReport, history: History, settings: SlackSettings, credentials: Credentials
 ) -> None:
     told: dict[str, _Told] = history.notes.get(_TOLD) or {}
-    todo = agenda(report, {k: datetime.fromisoformat(t["at"]) for k, t in told.items()}, settings)
+    all_open = history.findings()
+    told_at = {name: datetime.fromisoformat(entry["at"]) for name, entry in told.items()}
+    todo = agenda(report, all_open, told_at, settings)
     replies: dict[str, list[Finding]] = defaultdict(list)
     own: list[Finding] = []
     for finding in todo.news:
@@ -150,7 +152,7 @@ def _queue(
         opener = opener or (report.run_id if credentials.token else None)
         told[key(finding)] = _Told(at=report.started_at.isoformat(), digest=opener)
     # A recovery is kept until the next run, in case this one is announced again.
-    live = {key(finding) for finding in history.findings() + report.findings}
+    live = {key(finding) for finding in all_open + report.findings}
     history.notes.set(_TOLD, {name: entry for name, entry in told.items() if name in live})
 
 

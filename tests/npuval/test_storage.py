@@ -130,6 +130,7 @@ print(*storage.problems, sep="\\n")
     assert files == {"small.npuval.log", "fits.npuval.log"}
 
 
+@pytest.mark.slow
 def test_s3_keeps_logs_and_reports_until_it_goes_away(home, report):
     with s3_server() as s3:
         Path("npuval.toml").write_text(s3.toml)

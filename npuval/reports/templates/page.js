@@ -20,10 +20,16 @@ function filter(text) {
   }
 }
 
+function unpack(event) {
+  const packed = event.target.querySelector(":scope > noscript");
+  if (packed) packed.outerHTML = packed.textContent; // Our own markup, already escaped.
+}
+
 const search = document.getElementById("search");
 if (search) {
   search.hidden = false;
   search.addEventListener("input", () => filter(search.value));
 }
 addEventListener("click", (event) => reveal(event.target.closest('a[href^="#"]')?.hash));
+addEventListener("toggle", unpack, true);
 reveal(location.hash);

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.report_fleet import fail, healthy_node, run
 from npuval.history import History
-from npuval.reports import html
+from npuval.reports import html, node_sections
 from npuval.reports.link_matrix import link_matrix
 from npuval.verdicts.night import judge_alone
 from tests.browser import chromium
@@ -85,6 +85,16 @@ def test_text_from_nodes_stays_text(show, saying):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.parametrize("scripts", [True, False])
+def test_a_node_far_down_a_large_cluster_opens_as_text(show, saying, monkeypatch, scripts):
+    monkeypatch.setattr(node_sections, "FIRST_NODES", 0)
+    text = "</noscript><img src=x>&lt;"
+    page = show(html.render(saying(text)), java_script_enabled=scripts)
+    page.click(".node > summary")
+    assert page.inner_text(".node[open] pre") == text
+    assert page.locator("img").count() == 0
+
+
 def test_only_web_addresses_become_links(saying):
     assert 'href="javascript' not in html.render(saying("javascript:alert(1)"))
     assert 'href="http://127.0.0.1/log"' in html.render(saying("http://127.0.0.1/log"))
@@ -147,4 +157,5 @@ def test_a_thousand_failing_nodes_each_keep_a_log_and_a_matrix_within_10_mb(show
     page = show(text)
     page.fill("#search", "npu0999")
     page.click("#node-npu0999 > summary")
-    assert page.is_visible("#node-npu0999 .matrix") and page.is_visible("#node-npu0999 pre")
+    assert "19." in page.inner_text("#node-npu0999 .matrix")
+    assert "AssertionError" in page.inner_text("#node-npu0999 pre")

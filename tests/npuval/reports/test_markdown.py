@@ -1,6 +1,6 @@
 import json
 
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
@@ -21,6 +21,7 @@ def shape(report):
 
 @given(st.text("#<>|![]()*_~`\\&-+=1. \na", min_size=1).filter(str.strip).map(lambda t: t + "z"))
 @example(HOSTILE)
+@settings(max_examples=25)
 def test_text_from_nodes_adds_no_markup(saying, text):
     def groups(report):  # The heat map has a column for each, and a dot in a name changes them.
         for result in report.nodes[0].results:

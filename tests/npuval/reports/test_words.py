@@ -53,3 +53,4 @@ def test_scattered_nodes_are_counted_and_not_cut_mid_range():
     assert words.node_range([f"npu{n:03}" for n in range(200)]) == "npu[000-199]"
     scattered = [f"npu{n:03}" for n in range(0, 400, 2)]
     assert words.node_range(scattered) == "npu000, npu002, npu004 and 197 more"
+    assert words.node_range(scattered, 24) == "npu000 and 199 more"

@@ -152,6 +152,9 @@ def test_the_all_clear_is_daily_and_never_while_something_is_open(bot):
     cut_short = bot.unjudged().model_copy(update={"interrupted": "cancelled"})
     assert bot.notify(bot.history.judge(cut_short)) == []
     assert [len(bot.night("npu1")) for _ in range(2)] == [1, 0]
+    others = bot.unjudged()
+    del others.nodes[0]
+    assert bot.notify(bot.history.judge(others)) == []
 
 
 def test_a_muted_node_is_silent(bot):
