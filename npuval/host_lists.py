@@ -123,16 +123,7 @@ def _hosts_of(entry: str) -> list[tuple[str, int | None]]:
         raise UsageError(f"{entry[:80]!r}: {slots[:20]!r} is not a number of cards")
     if names.isdigit():
         raise UsageError(f"{names[:20]!r} is a number, not a node; write NAME:8 or NAME slots=8")
-    return [(name, int(slots or 0) or None) for name in _expand(names)]
-
-
-def _expand(names: str) -> list[str]:
-    """NodeSet takes digits beside a bracket into the range, so `n55[0-40]` is 4,991 names."""
-    apart = re.sub(r"(?<=\d)(?=\[)|(?<=\])(?=\d)", "@@", names)
-    try:
-        return [name.replace("@@", "") for name in expand(apart)]
-    except UsageError as error:
-        raise UsageError(str(error).replace("@@", "")) from None
+    return [(name, int(slots or 0) or None) for name in expand(names)]
 
 
 def _gather(listed: Iterable[tuple[str, int | None]]) -> Hosts:

@@ -1,5 +1,6 @@
 """Node ranges such as `npu[01-16]`."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable
@@ -15,12 +16,12 @@ _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?:/\d{1,18})?)?", re.ASCII)
 
 def expand(ranges: str) -> list[str]:
     """The names, each once, in the order given."""
-    from ClusterShell.NodeSet import NodeSet, NodeSetException
+    from ClusterShell.RangeSet import RangeSet, RangeSetException
 
     terms = _TERM.findall(ranges)
     if not terms or _TERM.sub("", ranges).strip(", \t\n"):
         raise UsageError(f"{ranges[:80]!r} is not a node name or a range such as 'npu[01-16]'")
-    # NodeSet would build a billion names before it could be asked how many there are.
+    # ClusterShell would build a billion names before it could be asked how many there are.
     if sum(map(_size, terms)) > MAX_NODES:
         raise UsageError(f"{ranges[:80]!r} names more than {MAX_NODES:,} nodes")
     names: list[str] = []
@@ -30,20 +31,23 @@ def expand(ranges: str) -> list[str]:
                 f"{term[:80]!r} is not a node name: it starts with a letter or digit, "
                 "and may go on with . _ : @ and -"
             )
+        # Bracket by bracket: NodeSet takes digits beside one into the range, as in n55[0-40].
+        parts = re.split(r"\[(.*?)\]", term)
         try:
-            names += NodeSet(term, resolver=-1) if "[" in term else [term]
-        except NodeSetException as error:
+            choices = [list(RangeSet(p)) if i % 2 else [p] for i, p in enumerate(parts)]
+        except RangeSetException as error:
             raise UsageError(f"{term[:80]!r} is not a valid range: {error}") from None
+        names += map("".join, itertools.product(*choices))
     return list(dict.fromkeys(names))
 
 
 def fold(names: Iterable[str]) -> str:
     """The names as a short range. Those that no range can express are listed as they are."""
-    from ClusterShell.NodeSet import NodeSet
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
     names = list(names)
     plain = [name for name in names if _NAME.fullmatch(name) and not re.search(r"\d{19}", name)]
-    folded = [str(NodeSet.fromlist(plain, resolver=-1))] if plain else []
+    folded = [str(NodeSet.fromlist(plain, resolver=RESOLVER_NOGROUP))] if plain else []
     return ",".join(folded + sorted(set(names) - set(plain)))
 
 

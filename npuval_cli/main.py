@@ -1,6 +1,7 @@
 """The entry point: it gathers the commands and turns bad input into one line."""
 
 import importlib
+import io
 import os
 import sys
 from typing import Annotated
@@ -82,6 +83,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Chinese evidence, on a terminal that has none.
     try:
         sys.exit(build_app()(args=sys.argv[1:] or ["--help"], standalone_mode=False))
     except UsageError as error:

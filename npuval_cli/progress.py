@@ -15,9 +15,9 @@ _MOST_LIVE_NODES = 12
 
 
 @contextlib.contextmanager
-def showing_progress(nodes: int) -> Iterator[Progress]:
+def showing_progress(nodes: int, lines: bool = True) -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield _Lines(nodes)
+        yield _Lines(nodes) if lines else Progress()
         return
     live = _Live(nodes)
     with live.bars:

@@ -9,7 +9,7 @@ from npuval.models import Finding, NodeReport, Outcome, Result, RunReport, Statu
 from npuval.reports import words
 from npuval.reports.junit import junit_xml
 from npuval.reports.ranking import findings_to_show, worst_nodes
-from npuval_cli.output import plain, warn
+from npuval_cli.output import plain, print_json, warn
 
 _MOST = 20
 _MOST_NODES_IN_FULL = 8
@@ -23,7 +23,7 @@ def deliver(report: RunReport, as_json: bool, junit: Path | None) -> None:
         except OSError as error:
             report.problems.append(f"{junit} was not written: {error.strerror}")
     if as_json:
-        print(report.model_dump_json(indent=2), flush=True)
+        print_json(report.model_dump(mode="json"))
     else:
         print_summary(report)
     for problem in report.problems:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -35,11 +36,9 @@ class Jobs:
         self._line, theirs = socket.socketpair()
         self._template = self._start("template", theirs)
         self._line.settimeout(seconds)
-        try:
+        with contextlib.suppress(OSError):
             if self._line.recv(1):
                 return True
-        except OSError:
-            pass
         self._template.kill()
         self._template = self._line = None
         return False
@@ -97,13 +96,15 @@ class Jobs:
     def _fork(self, theirs: socket.socket, import_seconds: float) -> bool:
         if self._template and self._template.poll() is not None:
             self.preload(import_seconds)
-        if not self._line:
+        if not self._line or not self._template:
             return False
-        try:
+        with contextlib.suppress(OSError):
             socket.send_fds(self._line, [b"."], [theirs.fileno()])
-        except OSError:
-            return False
-        return True
+            if self._line.recv(1):
+                return True
+        self._template.kill()
+        self._template.wait()
+        return False
 
     def _start(self, module: str, theirs: socket.socket) -> subprocess.Popen[bytes]:
         with theirs:

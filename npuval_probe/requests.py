@@ -53,6 +53,7 @@ class Requests:
         software = {"python": platform.python_version(), "kernel": platform.release()}
         facts: Message = {
             "software": {**software, "cann": versions.cann_version(os.environ)},
+            "hostname": socket.gethostname(),
             "device_files": _device_files(),
             "visible": os.environ.get("ASCEND_RT_VISIBLE_DEVICES"),
         }

@@ -26,6 +26,7 @@ def main() -> None:
     line.sendall(b".")
     while descriptors := socket.recv_fds(line, 1, 1)[1]:
         if os.fork() == 0:
+            line.sendall(b".")
             line.close()
             keeper.main(descriptors[0])
         os.close(descriptors[0])

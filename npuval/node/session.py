@@ -66,6 +66,8 @@ class NodeSession:
         self.jobs.sources = {name: {"file": file} for name, file in shipment.sources.items()}
         self.checks: list[Check] = []
         """What there is to validate, in order. Known after `discover`."""
+        self.hostname = ""
+        """What the node calls itself."""
         self.usage_error: UsageError | None = None
         self._shipment, self._identity, self._had_npus = shipment, identity, had_npus
         self._finish = finish
@@ -185,6 +187,7 @@ class NodeSession:
         )
 
     def _take_in(self, survey: Survey) -> None:
+        self.hostname = survey.hostname
         self._report.hardware = hardware_of(survey.cards)
         self._report.software = {name: v for name, v in survey.software.items() if v}
         asked, visible = self.selection.cards, survey.visible_cards

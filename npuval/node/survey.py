@@ -14,6 +14,7 @@ from npuval_probe.hardware.cards import Card
 
 class Survey(BaseModel):
     software: dict[str, str | None]
+    hostname: str = ""
     cards: list[Card] = []
     cpus: dict[int, list[int]] = {}
     npu_smi_error: str | None = None

@@ -1,7 +1,6 @@
 """`npuval explain`"""
 
 import dataclasses
-import io
 import sys
 from typing import Annotated
 
@@ -34,7 +33,5 @@ def explain(
     if as_json:
         print_json(dataclasses.asdict(diagnosis))
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # Chinese evidence, on a terminal that has none.
     for label, text in dataclasses.asdict(diagnosis).items():
         say(f"{label.capitalize() + ':':10}" + (text or "-").replace("\n", "\n" + " " * 10))

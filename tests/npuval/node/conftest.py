@@ -1,0 +1,42 @@
+import contextlib
+from pathlib import Path
+
+import pytest
+
+from npuval.config import Config, Node
+from npuval.node.jobs import Jobs
+from npuval.node.probe import Probe
+from npuval.shipment import Shipment
+from tests.support import processes_with, wait_for
+
+
+@pytest.fixture(scope="session")
+def shipment():
+    return Shipment.of(Config(check_files=[Path(__file__).with_name("unruly.py")]))
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """The node's temporary folder. Afterwards it is empty, and no process of the node is left."""
+    folder = tmp_path / "node tmp"
+    folder.mkdir()
+    yield folder
+    wait_for(lambda: not processes_with(folder), "the node's processes to end")
+    assert not list(folder.iterdir())
+
+
+@pytest.fixture
+def connect(shipment, scratch, tmp_path):
+    """Starts a real probe, and gives its Jobs."""
+    with contextlib.ExitStack() as stack:
+
+        def start(env=(), **keys):
+            env = {"TMPDIR": str(scratch), "PIDS": str(tmp_path / "pids"), **dict(env)}
+            node = Node(**{"name": "n1", "launcher": "local", "env": env, **keys})
+            probe = Probe(node)
+            stack.callback(probe.close)
+            probe.start(shipment.archive)
+            sources = {name: {"file": file} for name, file in shipment.sources.items()}
+            return Jobs(probe, node, "standard", node.isolation, sources=sources)
+
+        yield start
