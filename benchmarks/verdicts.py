@@ -24,6 +24,8 @@ from npuval.verdicts.night import judge
 
 START = datetime(2025, 1, 1, 2, tzinfo=UTC)
 
+NEVER = 999
+
 Place = tuple[str, str, int]
 """Node, check, card."""
 
@@ -122,7 +124,10 @@ def score_dahu(rule: Rule, nights: list[Night], logged: set[str]) -> Score:
     alerts = list(rule(nights))
 
     def first(node: str, since: int) -> int:
-        return min((a.night for a in alerts if a.node == node and a.night >= since), default=999)
+        return min((a.night for a in alerts if a.node == node and a.night >= since), default=NEVER)
+
+    def said(night: int) -> str:
+        return "never" if night == NEVER else str(night)
 
     def findings(chosen: Callable[[Alert], bool]) -> int:
         return len({alert.finding for alert in alerts if chosen(alert)})
@@ -133,8 +138,8 @@ def score_dahu(rule: Rule, nights: list[Night], logged: set[str]) -> Score:
     total = findings(lambda _: True)
     quiet = findings(lambda alert: alert.night < 201 and alert.node not in logged)
     return {
-        "dahu-26 reported on night (by 52)": (str(bios), bios <= 52),
-        "dahu-29, 31, 32 on nights (145-165)": (", ".join(map(str, dips)), max(dips) <= 165),
+        "dahu-26 reported on night (by 52)": (said(bios), bios <= 52),
+        "dahu-29, 31, 32 on nights (145-165)": (", ".join(map(said, dips)), max(dips) <= 165),
         "Findings from the step at night 201 on (1)": (str(step), step == 1),
         "Findings in all (at most 25)": (str(total), total <= 25),
         "On nodes with nothing logged, before 201 (at most 2)": (str(quiet), quiet <= 2),

@@ -95,7 +95,7 @@ def main() -> int:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("NPUVAL_")}
         for report in sorted(Path(home).glob("*.json")):
             began = time.monotonic()
-            command = [sys.executable, "-m", "npuval_cli", "import", report]
+            command = [sys.executable, "-m", "npuval_cli", "import", str(report)]
             child = subprocess.Popen(command, cwd=home, env={**environment, "NPUVAL_HOME": home})
             _, status, usage = os.wait4(child.pid, 0)
             seconds, mib = time.monotonic() - began, usage.ru_maxrss / 1024

@@ -120,7 +120,7 @@ def _first_problem(error: ValidationError) -> str:
         close = near_miss(str(location[-1]), [key for key in given if len(key) < 80])
         message = "is missing" + close.replace("; did you mean", "; is it misspelt as")
     elif field == "format":
-        message = "this release reads format 1 only"
+        message = "this release reads format 1 only, written as a number"
     elif problem["type"] == "enum" and isinstance(given, str):
         known = Status if location[-1] == "status" else Outcome
         message += near_miss(given[:80], [member.value for member in known])

@@ -193,7 +193,8 @@ class History:
         started_at = schema.runs.c.started_at
         query = select(func.max(started_at)).where(schema.runs.c.complete, started_at <= soon)
         with self._database.reading() as connection:
-            return connection.scalar(query)
+            latest: datetime | None = connection.scalar(query)
+        return latest
 
     def runs(self, limit: int) -> list[tuple[str, datetime, dict[str, int]]]:
         """The latest runs, oldest first: the id, the start, and how many nodes had each status."""

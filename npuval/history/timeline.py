@@ -7,6 +7,8 @@ from npuval.history.store import History
 from npuval.models import NodeReport
 from npuval.verdicts.mutes import matches
 
+_FIGURES = ("metric", "value", "unit", "baseline")
+
 Row = dict[str, Any]
 Visit = tuple[datetime, str, NodeReport]
 
@@ -58,26 +60,26 @@ def result_rows(
         for key, points in (store.all_series(name, simulated, len(visits)) if store else {}).items()
         for point in points
     }
-    return [
-        {
-            "started_at": started_at,
-            "run_id": run_id,
-            "node": node.name,
-            "simulated": node.simulated,
-            "check": result.check,
-            "devices": result.devices,
-            "outcome": result.outcome.value,
-            "metric": metric and metric.name,
-            "value": metric and metric.value,
-            "unit": metric and metric.unit,
-            "baseline": baselines.get(
-                (node.simulated, result.check, cards, metric and metric.name, started_at)
-            ),
-            "reason": result.reason,
-        }
-        for started_at, run_id, node in visits
-        for result in node.results
-        if matches(check, result.check) and (card is None or card in result.devices)
-        for cards in [tuple(sorted(result.devices))]
-        for metric in [*result.metrics] or [None]
-    ]
+    rows: list[Row] = []
+    for started_at, run_id, node in visits:
+        for result in node.results:
+            if not matches(check, result.check) or card not in (None, *result.devices):
+                continue
+            where = node.simulated, result.check, tuple(sorted(result.devices))
+            figures = [
+                (m.name, m.value, m.unit, baselines.get((*where, m.name, started_at)))
+                for m in result.metrics
+            ]
+            row = {
+                "started_at": started_at,
+                "run_id": run_id,
+                "node": node.name,
+                "simulated": node.simulated,
+                "check": result.check,
+                "devices": result.devices,
+                "outcome": result.outcome.value,
+            }
+            blank = [dict.fromkeys(_FIGURES)]
+            cells = [dict(zip(_FIGURES, figure, strict=True)) for figure in figures] or blank
+            rows += [row | figure | {"reason": result.reason} for figure in cells]
+    return rows

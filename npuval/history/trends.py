@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
@@ -15,7 +16,11 @@ from npuval.verdicts.statistics import value_of
 
 # Check, devices, metric, value, and `Reading.band` as it stood that night.
 _Row = tuple[str, list[int], str, float, tuple[float, float] | None]
-_Measurements = tuple[dict[str, str | None], list[_Row]]
+
+
+class _Measurements(NamedTuple):
+    software: dict[str, str | None]
+    rows: list[_Row]
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ def pack_measurements(node: NodeReport, readings: list[Reading]) -> bytes:
         for result in node.results
         for metric in result.metrics
     ]
-    return pack(_Measurements, (node.software, rows))
+    return pack(_Measurements, _Measurements(node.software, rows))
 
 
 def series(

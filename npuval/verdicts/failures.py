@@ -186,7 +186,8 @@ def _trouble(found: Blame, keys: list[str], bad: dict[str, Result], memory: Node
         text += " (inconclusive: no one card or link stands out)"
     shared_by = None
     if trail.changed and not (result.cause or "").startswith("hardware"):
-        shared_by = f"{upgrade(trail.changed)} {result.check}"
+        # One card's failure may only happen to follow an upgrade, so it must match in its check.
+        shared_by = f"{upgrade(trail.changed)} {result.check if found.devices else ''}"
     elif result.cause in SHARED_CAUSES:
         shared_by = f"{result.cause} {result.check} {_without_numbers(result.reason)}"
     return Trouble(

@@ -89,8 +89,8 @@ def onset(losses: Sequence[float], noise: float, upgrades: set[int]) -> Onset:
         total += losses[index]
         weighted += total
         squares = nights * (nights + 1) * (2 * nights + 1) / 6
-        step = max(total, 0) ** 2 / nights / (2 * noise**2)
-        steps.append((step + (3 if index in upgrades else 0), index))
+        gain = max(total, 0) ** 2 / nights / (2 * noise**2)
+        steps.append((gain + (3 if index in upgrades else 0), index))
         if nights >= 6:
             slopes.append((max(weighted, 0) ** 2 / squares / (2 * noise**2), index))
     step, slope = max(steps), max(slopes, default=(0.0, 0))

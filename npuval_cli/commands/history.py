@@ -135,7 +135,9 @@ def history(
         print_json([{**row, "started_at": _iso(row["started_at"])} for row in rows])
     elif rows:
         hidden = ("run_id",) if node or check else ()
-        columns = [key for key in rows[0] if key not in hidden and any(r[key] for r in rows)]
+        columns = [
+            key for key in rows[0] if key not in hidden and any(_shows(r[key]) for r in rows)
+        ]
         print_table(columns, ([_cell(row[key]) for key in columns] for row in rows))
     else:
         say("History has nothing to show.")
@@ -260,7 +262,7 @@ def _resolve(
 def _acceptable(store: "History", nodes: list[str], check: str | None) -> "list[Finding]":
     wanted = set(nodes)
     theirs = [finding for finding in store.findings() if wanted.intersection(finding.nodes)]
-    matching = [f for f in theirs if any(_matches(check, name) for name in f.checks or [None])]
+    matching = [f for f in theirs if not check or any(_matches(check, name) for name in f.checks)]
     if chosen := [f for f in matching if f.kind not in ("failure", "flaky", "unreachable")]:
         return chosen
     if matching:
@@ -307,6 +309,10 @@ def _print_findings(found: "list[Finding]") -> None:
         for finding in found
     ]
     print_table(["id", "state", "kind", "nodes", "cards", "since", "summary"], rows)
+
+
+def _shows(value: object) -> bool:
+    return value is not False and bool(_cell(value))
 
 
 def _cell(value: object) -> str | None:
