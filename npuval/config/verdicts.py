@@ -14,7 +14,7 @@ class VerdictSettings(Section):
     """The least drop from a card's own baseline that matters."""
     slowdown_sigmas: PositiveFloat = 3
     """The drop must also exceed this many times the card's night-to-night noise."""
-    drift_percent: Percent = 5
+    drift_percent: Percent = 6
     """The least slow decline that matters."""
     outlier_percent: Percent = 10
     """The least gap to peers that matters. It widens when there are few peers."""

@@ -44,7 +44,8 @@ def _is_confirmed(reading: Reading) -> bool:
     series = reading.series
     if reading.metric.again is not None or series.slow_nights >= 3:
         return True
-    if series.slow_nights < 2:
+    # A dip on the eve of a harmful upgrade must not become a finding of its own.
+    if series.slow_nights < 2 or series.software[-1] != series.software[-2]:
         return False
     if reading.normal is None or series.alarm:
         return True
@@ -61,7 +62,7 @@ def _raise_slowdown(reading: Reading, memory: NodeMemory) -> None:
     if alarm := series.alarm:
         before = series.software[-nights - 1] if len(series.software) > nights else None
         alarm.kind, alarm.level, alarm.steps = "slowdown", level, alarm.steps + 1
-        alarm.changed = memory.changes(before, series.software[-nights])
+        alarm.changed = memory.changes(before)
         alarm.good_nights = series.slow_nights = 0
         return
     assert reading.normal is not None
@@ -84,9 +85,7 @@ def _has_drifted(reading: Reading, settings: VerdictSettings) -> bool:
 
 
 def _drift_margin(reading: Reading, settings: VerdictSettings) -> float:
-    return max(
-        statistics.gap(settings.drift_percent), 0.9 * settings.slowdown_sigmas * reading.noise
-    )
+    return max(statistics.gap(settings.drift_percent), settings.slowdown_sigmas * reading.noise)
 
 
 def _raise_drift(reading: Reading, memory: NodeMemory, settings: VerdictSettings) -> None:
@@ -119,16 +118,22 @@ def _raise(reading: Reading, memory: NodeMemory, alarm: Alarm, start: statistics
     series = reading.series
     if not start.gradual:
         last_good = series.software[max(start.index - 1, 0)]
-        alarm.changed = memory.changes(last_good, series.software[-max(series.slow_nights, 1)])
-    if before := series.recent[: -max(series.slow_nights, 1)][-DRIFT_NIGHTS:]:
-        best = alarm.normal if series.best is None else min(series.best, alarm.normal)
-        alarm.creeping = statistics.median(before) - best > 0.25 * (alarm.level - best)
+        alarm.changed = memory.changes(last_good)
+    alarm.creeping = start.gradual or _was_creeping(series, alarm)
     # The first nights of the decline passed as good ones.
     declined = {cost for cost in series.recent[start.index :] if cost > alarm.normal}
     limit = alarm.normal + (alarm.margin / 2 if start.gradual else alarm.margin)
     kept = [cost for cost in series.good if cost not in declined and cost < limit]
     series.good = kept or [alarm.normal]
     series.alarm, series.slow_nights = alarm, 0
+
+
+def _was_creeping(series: Series, alarm: Alarm) -> bool:
+    """Whether the nights on this software before the confirming ones were already somewhat bad."""
+    nights = list(zip(series.recent, series.software, strict=True))[: -max(series.slow_nights, 1)]
+    before = [cost for cost, stack in nights[-DRIFT_NIGHTS:] if stack == series.software[-1]]
+    best = alarm.normal if series.best is None else min(series.best, alarm.normal)
+    return bool(before) and statistics.median(before) - best > 0.25 * (alarm.level - best)
 
 
 def _raise_outlier(reading: Reading) -> None:
@@ -175,11 +180,11 @@ def _learn(reading: Reading, settings: VerdictSettings) -> None:
     lately = series.good[-GAIN_NIGHTS:]
     if len(series.good) > GAIN_NIGHTS and max(lately) < reading.normal - reading.margin:
         series.good, series.best = lately, None
-    elif len(series.good) >= SETTLED_NIGHTS and (
-        series.best is None
-        or (len(series.good) >= settings.baseline_nights and reading.normal < series.best)
-    ):
-        series.best = reading.normal
+    elif series.best is None:
+        series.best = reading.normal if len(series.good) >= SETTLED_NIGHTS else None
+    # The best of many medians is luck in part, so a small gain does not count.
+    elif reading.normal < series.best - reading.noise / 2:
+        series.best = reading.normal + reading.noise / 4
 
 
 def accept(series: Series) -> None:

@@ -102,7 +102,7 @@ class Docket:
         crowds: dict[tuple[str, bool, str | None], set[str]] = defaultdict(set)
         for (name, simulated), trouble in self._unexplained:
             crowds[trouble.kind, simulated, trouble.likeness].add(name)
-        for node, trouble in self._unexplained:
+        for node, trouble in sorted(self._unexplained, key=lambda pair: not pair[1].shared_by):
             crowd = len(crowds[trouble.kind, node[1], trouble.likeness])
             self._add(self._case_for(node, trouble, crowd), node, trouble)
         recovered: list[Case] = []
@@ -136,6 +136,10 @@ class Docket:
                 settling = self._past.nodes[node].runs - member.joined_run <= SETTLING_RUNS
                 news = trouble.worse or trouble.changed not in ({}, finding.changed)
                 if (overlaps and (settling or same_place)) or (same_place and not news):
+                    return case
+                # The cards of a node that declines slowly cross the line weeks apart.
+                declining = trouble.creeping and (settling or finding.kind == "drift")
+                if declining and not news and trouble.checks[0] in member.checks:
                     return case
             elif same_place and (overlaps or (member.devices and trouble.kind != "coverage")):
                 return case

@@ -132,6 +132,7 @@ def _trouble(
         changed=alarm.changed,
         shared_by=upgrade(alarm.changed),
         likeness=None if alarm.kind == "outlier" else result.check,
+        creeping=alarm.creeping,
         worse=alarm.steps > 0,
         result=result,
         metric=metric.name,

@@ -117,20 +117,17 @@ def _readings(node: NodeReport, memory: NodeMemory) -> list[Reading]:
 def _set_baselines(
     group: list[tuple[Reading, NodeReport, NodeMemory]], settings: VerdictSettings
 ) -> None:
-    own = [
-        (*statistics.centre_and_spread(good), len(good)) if good else (0.0, 0.0, 0)
-        for good in (reading.series.good for reading, _, _ in group)
-    ]
-    fleet = statistics.fleet_noise([(spread, nights) for _, spread, nights in own])
+    samples = [statistics.sample(reading.series.good) for reading, _, _ in group]
+    fleet = statistics.fleet_noise(samples)
     floor = statistics.gap(settings.slowdown_percent)
-    for (reading, node, memory), (centre, spread, nights) in zip(group, own, strict=True):
+    for (reading, node, memory), own in zip(group, samples, strict=True):
         series = reading.series
-        reading.noise = max(statistics.noise(spread, nights, fleet) if nights else fleet, 1e-3)
-        if nights < HOST_NIGHTS and reading.metric.spread:
+        reading.noise = max(statistics.noise(own, fleet), 1e-3)
+        if own.nights < HOST_NIGHTS and reading.metric.spread:
             reading.noise = max(reading.noise, statistics.MAD_TO_SIGMA * reading.metric.spread)
         reading.margin = max(floor, settings.slowdown_sigmas * reading.noise)
-        if nights >= (HOST_NIGHTS if _is_host(node, reading) else 1):
-            reading.normal = centre
+        if own.nights >= (HOST_NIGHTS if _is_host(node, reading) else 1):
+            reading.normal = own.centre
         if series.alarm:
             # The level it has had lately, leaving out the nights that are being confirmed.
             end = len(series.recent) - series.slow_nights

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 MAD_TO_SIGMA = 1.4826
 
@@ -34,40 +35,59 @@ def median(values: Sequence[float]) -> float:
     return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
 
 
-def centre_and_spread(values: Sequence[float]) -> tuple[float, float]:
-    """The median, and the standard deviation less wild values and less any trend."""
+class Sample(NamedTuple):
+    """The good nights of one series."""
+
+    nights: int
+    centre: float
+    spread: float
+    """The standard deviation of all but the wild values."""
+    nightly: float
+    """The same from the steps between nights, to which a drift adds little."""
+
+
+def sample(values: Sequence[float]) -> Sample:
+    if not values:
+        return Sample(0, 0.0, 0.0, 0.0)
     centre = median(values)
     distances = sorted([abs(value - centre) for value in values])
     # With few values the median distance is often far too small, so the cut is generous.
     cut = 4.5 * MAD_TO_SIGMA * distances[len(distances) // 2]
     while distances[-1] > cut:
         distances.pop()
-    spread = math.hypot(*distances) / math.sqrt(max(len(distances) - 1, 1))
-    if len(values) < 8:
-        return centre, spread
-    # A drift would pass for noise, and hide behind it. It adds little from night to night.
-    nightly = math.dist(values[1:], values[:-1]) / math.sqrt(2 * (len(values) - 1))
-    return centre, min(spread, 1.15 * nightly)
+    spread = nightly = math.hypot(*distances) / math.sqrt(max(len(distances) - 1, 1))
+    if len(values) >= 8:
+        nightly = math.dist(values[1:], values[:-1]) / math.sqrt(2 * (len(values) - 1))
+    return Sample(len(values), centre, spread, nightly)
 
 
-def fleet_noise(spreads: Sequence[tuple[float, int]]) -> float:
+def fleet_noise(samples: Sequence[Sample]) -> float:
     """A metric's usual noise, from each card's own and how many nights that rests on."""
-    known = [(spread, nights - 1) for spread, nights in spreads if nights > 1]
+    known = [each for each in samples if each.nights > 1]
     if not known:
         return UNKNOWN_NOISE
-    # The median of few-night estimates is low, by about this much.
-    typical = median([spread / (1 - 2 / (9 * freedom)) ** 1.5 for spread, freedom in known])
-    weight = sum(freedom for _, freedom in known)
-    return math.sqrt((weight * typical**2 + UNKNOWN_NOISE**2) / (weight + 1))
+    # A drift would pass for noise, and hide behind it. But where most cards wander over several
+    # nights, as with the room's temperature, that is noise.
+    wander = 1.8 if len(known) >= 4 else 1.15
+    spreads = [
+        # The median of estimates from few nights is low by about this divisor.
+        min(each.spread, wander * each.nightly) / (1 - 2 / (9 * (each.nights - 1))) ** 1.5
+        for each in known
+    ]
+    weight = sum(each.nights - 1 for each in known)
+    return math.sqrt((weight * median(spreads) ** 2 + UNKNOWN_NOISE**2) / (weight + 1))
 
 
-def noise(own: float, nights: int, fleet: float) -> float:
-    """How far one more night may lie from the median of `nights`, as a standard deviation."""
-    variance = ((nights - 1) * own**2 + FLEET_WEIGHT * fleet**2) / (nights - 1 + FLEET_WEIGHT)
+def noise(own: Sample, fleet: float) -> float:
+    """How far one more night may lie from the sample's centre, as a standard deviation."""
+    if not own.nights:
+        return fleet
+    spread, freedom = min(own.spread, 1.15 * max(own.nightly, fleet)), own.nights - 1
+    variance = (freedom * spread**2 + FLEET_WEIGHT * fleet**2) / (freedom + FLEET_WEIGHT)
     # A card that is noisier than the fleet by more than chance is believed.
-    if nights > 3 and own > fleet * (1 + 2.5 / math.sqrt(nights)):
-        variance = own**2
-    return math.sqrt(variance * (1 + 1.5 / nights))
+    if own.nights > 3 and spread > fleet * (1 + 2.5 / math.sqrt(own.nights)):
+        variance = spread**2
+    return math.sqrt(variance * (1 + 1.5 / own.nights))
 
 
 @dataclass(frozen=True)

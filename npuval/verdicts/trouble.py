@@ -30,6 +30,7 @@ class Trouble:
     """Earlier changes, which explain it if they are known to have harmed this check elsewhere."""
     likeness: str | None = None
     """Without one: a crowd of nodes that begin to look alike in one run has one cause too."""
+    creeping: bool = False
     worse: bool = False
     """A further fall of what is already reported."""
     result: Result | None = None

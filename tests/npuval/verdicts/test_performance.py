@@ -123,6 +123,29 @@ def test_drops_with_no_common_change_stay_apart_and_blame_no_earlier_upgrade():
     assert [(f.nodes, f.changed) for f in found] == [([f"n{n}"], {}) for n in range(3)]
 
 
+def test_a_dip_on_the_eve_of_an_upgrade_is_part_of_the_upgrade():
+    night = Nights()
+    for index in range(16):
+        level, cann = (100, "8") if index < 12 else (85, "9")
+        dipping = 80 if index == 11 else level
+        night(
+            night.speeds("n1", level, dipping, software={"cann": cann}),
+            night.speeds("n2", level, level, software={"cann": cann}),
+        )
+    assert brief(night.ever.values()) == [("ongoing", "slowdown", ["n1", "n2"], [])]
+
+
+def test_a_node_whose_cards_all_drift_is_one_finding():
+    night = Nights()
+    for index in range(60):
+        declined = 100 - 0.3 * max(index - 15, 0)
+        night(
+            night.speeds("n1", *[declined] * 8, noise=0.015),
+            night.speeds("n2", *[100] * 8, noise=0.015),
+        )
+    assert brief(night.ever.values()) == [("ongoing", "drift", ["n1"], [])]
+
+
 def test_a_slow_card_that_collapses_is_news_again():
     night = settled()
     for value in [92] * 10 + [50] * 2:
