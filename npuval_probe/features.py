@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
+from pathlib import Path
 from typing import Callable, Optional
 
 from npuval_probe.lazy import dist, torch, torch_npu
@@ -11,6 +13,8 @@ Probe = Callable[[], Optional[str]]
 
 LAZY_CONTEXTS_ENV = {"ACL_OP_INIT_MODE": "1"}
 """Starting the operator compiler eagerly would open card 0."""
+
+OFFSET_REFUSAL = "For a tensor of internal format, it's storage_offset must be 0"
 
 _IPC_UNSUPPORTED = ("ERR00007", "interprocess is not supported", "IPC Event is not support")
 
@@ -31,7 +35,9 @@ def _lazy_contexts() -> str | None:
         opened = has_context(0)
     except (AttributeError, OSError, RuntimeError):
         return "this CANN cannot tell which cards have a context"
-    return "this CANN opens card 0 by itself, as those before 8.3 do" if opened else None
+    if opened:
+        return "this stack opens card 0 by itself, as CANN before 8.3 and torch_npu 2.6.0 do"
+    return None
 
 
 def _ipc_events() -> str | None:
@@ -51,6 +57,15 @@ def _prefetch() -> str | None:
     return None if hasattr(torch_npu, "npu_prefetch") else "this torch_npu has no npu_prefetch"
 
 
+def _offset_refusal() -> str | None:
+    # Trying it cannot tell an old release from a broken one, so look for the message itself.
+    for path in Path(torch_npu.__file__).parent.glob("lib/libtorch_npu.so"):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as library:
+            if library.find(OFFSET_REFUSAL.encode()) < 0:
+                return "this torch_npu does not check for offset views of internal formats"
+    return None
+
+
 def _collectives() -> str | None:
     return None if dist.is_available() else "this torch was built without torch.distributed"
 
@@ -65,5 +80,6 @@ ON_CARDS: dict[str, Probe] = {
     "ipc_events": _ipc_events,
     "prefetch": _prefetch,
     "collectives": _collectives,
+    "offset_refusal": _offset_refusal,
 }
 ON_HOST: dict[str, Probe] = {"collectives": _gloo}

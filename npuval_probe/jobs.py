@@ -109,7 +109,8 @@ class Jobs:
     def _start(self, module: str, theirs: socket.socket) -> subprocess.Popen[bytes]:
         with theirs:
             return subprocess.Popen(
-                [sys.executable, "-m", f"npuval_probe.{module}", str(theirs.fileno())],
+                # Unbuffered, or what torch_npu prints from C is lost when a forked rank exits.
+                [sys.executable, "-u", "-m", f"npuval_probe.{module}", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stderr=subprocess.DEVNULL,
                 cwd=os.path.join(self._folder, "lib"),

@@ -87,5 +87,5 @@ def _time(work: Callable[[], object]) -> float:
     start.record()
     work()
     end.record()
-    end.synchronize()
+    torch.npu.current_stream().synchronize()  # Not the event's own wait, which is on trial.
     return max(float(start.elapsed_time(end)) / 1000, 1e-5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from npuval_probe.check import PER_CARD, On, Skip, check
+from npuval_probe.features import OFFSET_REFUSAL
 from npuval_probe.job import Job
 from npuval_probe.lazy import Tensor, dist, torch, torch_npu
 from npuval_probe.patterns import expect_refusal, expect_same, integers
@@ -69,11 +70,14 @@ def uint8_average(job: Job) -> None:
     _reduce(job, torch.uint8, 0, 64, average=True)
 
 
-@pair_check("allreduce.refuses_offset_view", upstream=CASE + "_with_internal_format_and_offset")
+@pair_check(
+    "allreduce.refuses_offset_view",
+    upstream=CASE + "_with_internal_format_and_offset",
+    needs=["collectives", "offset_refusal"],
+)
 def refuses_offset_view(job: Job) -> None:
     """A view into the middle of a FRACTAL_NZ tensor is refused, with its message."""
     job.join_group()
     tensor = _in_format(integers((32, 16), torch.float32, 0, 0, 10).to(job.device), FRACTAL_NZ)
-    message = "For a tensor of internal format, it's storage_offset must be 0"
-    with expect_refusal(job, "all_reduce of an offset view", message):
+    with expect_refusal(job, "all_reduce of an offset view", OFFSET_REFUSAL):
         dist.all_reduce(tensor[16:], dist.ReduceOp.AVG)

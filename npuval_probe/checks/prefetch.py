@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import os
+import tempfile
+from collections.abc import Iterator
 from functools import partial
 
-from npuval_probe.check import check
+from npuval_probe.check import Skip, check
 from npuval_probe.job import Job
 from npuval_probe.lazy import Tensor, torch, torch_npu
 from npuval_probe.patterns import expect_refusal, expect_same, integers
@@ -19,6 +24,26 @@ def _data(seed: int) -> Tensor:
     return integers((8, 8), torch.float16, seed, -100, 100)
 
 
+@contextlib.contextmanager
+def _skip_if_unsupported() -> Iterator[None]:
+    """When CANN refuses a prefetch (207000), torch_npu only prints a warning, from C."""
+    with tempfile.TemporaryFile() as output:
+        stdout = os.dup(1)
+        os.dup2(output.fileno(), 1)
+        try:
+            yield
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(stdout, 1)
+            os.close(stdout)
+            output.seek(0)
+            printed = output.read().decode(errors="replace")
+            print(printed, end="")
+    if "Feature is not support" in printed:
+        raise Skip("this CANN or driver does not support prefetch")
+
+
+@_skip_if_unsupported()
 def _prefetch(job: Job, dependency: Tensor | None) -> None:
     for seed, (size, offset) in enumerate(((64, 0), (256, 0), (1000, 0), (256, 10))):
         tensor = _data(seed).to(job.device)

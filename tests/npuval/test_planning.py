@@ -10,7 +10,9 @@ from npuval_probe.catalogue import built_in
 from npuval_probe.check import On
 
 CHECKS = built_in()
-FEATURES = dict.fromkeys(["lazy_contexts", "ipc_events", "prefetch", "collectives"], "yes")
+FEATURES = dict.fromkeys(
+    ["lazy_contexts", "ipc_events", "prefetch", "collectives", "offset_refusal"], "yes"
+)
 FAMILIES = ["910A", "A2", "A3", "310P"]
 
 
