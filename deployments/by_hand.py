@@ -1,60 +1,54 @@
 """Takes one run through the cluster flow in this process, as `npuval run` does."""
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import copy_context
-from pathlib import Path
 from typing import Any, cast
 
-from deployments.embedded import EmbeddedServer
-from deployments.environment import prepare
+from deployments.environment import bypass_proxy, configured_server, flush, prepare
+from deployments.server import Server
 from npuval.config import Config
-from npuval.errors import UsageError
 from npuval.models import RunReport
+from npuval.reports import words
 from npuval.run import Run
-
-_FLUSH_SECONDS = 20
 
 
 @contextlib.contextmanager
 def prefect_server(config: Config, stopped: Callable[[], object] = bool) -> Iterator[bool]:
-    """The configured server, else an embedded one; yields whether it has a UI to link to.
+    """The configured server, else that of `npuval serve`, else an embedded one.
 
-    Prefect must not have been imported yet.
+    Yields whether it has a UI to link to. Prefect must not have been imported yet.
     """
     prepare(config)
     # Prefect's log belongs in its UI; the terminal has our progress and summary.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
     from prefect import settings
 
     from tasks.base import finished_task_runs
 
-    if url := settings.get_current_settings().api.url:
-        _refuse_if_down(url)
+    if configured_server():
         yield True
-        _flush()
+        flush()
         return
-    server = EmbeddedServer(Path(os.environ["PREFECT_HOME"]).expanduser())
+    server = Server.embedded()
     ours = {
         settings.PREFECT_API_URL: server.api_url,
         settings.PREFECT_API_AUTH_STRING: server.auth_string,
     }
-    for name in ("no_proxy", "NO_PROXY"):
-        os.environ[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
+    bypass_proxy(server.url)
     with server.running(stopped), settings.temporary_settings(ours):
         yield False
-        _flush()
+        flush()
         server.await_recorded(finished_task_runs)
 
 
 def run_flow(run: Run) -> RunReport:
     """Inside `prefect_server`. If Prefect fails on the way, the run is finished without it."""
-    from flows.cluster import validate_cluster
+    from flows.cluster import carry_out, validate_cluster
     from flows.context import current_run
+    from tasks.base import server
 
     raised: list[BaseException] = []
 
@@ -74,6 +68,9 @@ def run_flow(run: Run) -> RunReport:
             )
         except BaseException as error:
             raised.append(error)
+            server.is_away = True
+            if not (run.nodes or run.refusal or run.interrupted):
+                carry_out(run)
 
     if not run.interrupted:
         # Off the main thread Prefect leaves signals alone, and they stay ours to handle.
@@ -83,27 +80,8 @@ def run_flow(run: Run) -> RunReport:
             thread.join(0.2)
     if run.refusal:
         raise run.refusal
-    for error in raised:
-        run.problems.append(f"Prefect failed during the run: {type(error).__name__}: {error}")
-    return run.notify()
-
-
-def _refuse_if_down(url: str) -> None:
-    from prefect import get_client
-
-    try:
-        with get_client(sync_client=True) as client:
-            client.read_flows(limit=1)
-    except Exception as error:  # Prefect has no one error for a server that does not answer.
-        why = str(error).partition("\n")[0]
-        raise UsageError(f"the Prefect server at {url} cannot be used: {why}") from None
-
-
-def _flush() -> None:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    # Both complain at length about a server that has gone.
-    logging.getLogger("prefect._internal").setLevel(logging.CRITICAL)
-    for worker in (EventsWorker, APILogWorker):
-        worker.drain_all(timeout=_FLUSH_SECONDS, at_exit=False)
+    report = run.notify()
+    if raised and not run.interrupted:
+        why = f"{type(raised[0]).__name__}: {words.line(raised[0], 200)}"
+        report.problems.append(f"Prefect failed during the run, so its UI lacks some of it: {why}")
+    return report

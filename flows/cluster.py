@@ -1,33 +1,40 @@
 """The cluster flow: every node, the fabric between them, then the verdicts and the alert."""
 
-import threading
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Literal
+from uuid import UUID
 
-from prefect import flow
-from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect import Task, flow
 from prefect.runtime import flow_run
-from prefect.states import Completed, Failed, State
+from prefect.states import Cancelled, Completed, Crashed, Failed, State
 
 from flows.context import current_run
+from flows.fabric import fabric_applies, validate_fabric
 from flows.node import validate_node
 from npuval.config import Node, load_config
+from npuval.errors import UsageError
 from npuval.models import Status
 from npuval.reports import words
 from npuval.run import Run
 from npuval.selection import Selection
 from npuval.visits import Target, add_second_measurements
-from tasks.base import display_only, step
+from tasks.base import display_only, server, step
 from tasks.judge import judge
 from tasks.notify import notify, slack_credentials
-from tasks.record import record
+from tasks.pulse import CANCELLED, TERMINATED, deadline, pulse
+from tasks.queues import measure_on_queue, validate_on_queue
+from tasks.record import ProgressBar, record
 
-_PROGRESS_SECONDS = 3
+CLUSTER_FLOW = "validate-cluster"
+REFUSED = "Refused"
+"""The state of a run that bad config or bad choices kept from validating anything."""
 
 
-@flow(name="validate-cluster", persist_result=False)
+@flow(name=CLUSTER_FLOW, persist_result=False)
 def validate_cluster(
     nodes: Sequence[str] = (),
     level: Literal["quick", "standard", "deep"] = "standard",
@@ -50,88 +57,111 @@ def validate_cluster(
     """
     run = current_run.get(None)  # `npuval run` brings its own, with its flags.
     if run is None:
-        config = load_config()
-        config = config.choose(nodes, "nodes") if nodes else config
-        selection = Selection(level, tuple(checks), tuple(skip), tuple(cards))
-        run = Run(config, selection, alert=alert, baseline=baseline)
-    token = current_run.set(run)
-    try:
-        return _validate(run)
-    finally:
-        current_run.reset(token)
+        try:
+            config = load_config()
+            config = config.choose(nodes, "nodes") if nodes else config
+            selection = Selection(level, tuple(checks), tuple(skip), tuple(cards))
+            run = Run(config, selection, alert=alert, baseline=baseline)
+        except UsageError as error:
+            return Failed(name=REFUSED, message=str(error))
+    return carry_out(run)
 
 
-def _validate(run: Run) -> State[Any]:
-    minutes = run.config.run.deadline_minutes
-    deadline = threading.Timer(
-        minutes * 60, run.stop, [f"past the deadline of {minutes:g} minutes"]
-    )
-    deadline.daemon = True
-    deadline.start()
-    try:
-        run.credentials = slack_credentials(run.config.slack)
-        run.flow_run_url = flow_run.ui_url if run.has_ui else None
-        run.begin()
-        _for_each(run, run.config.nodes, lambda node: _named(_visit, node)(node.name))
-        run.refuse_if_misused()
-        suspects = {} if run.interrupted else run.suspects()
-        again = [node for node in run.config.nodes if node.name in suspects]
-        _for_each(run, again, lambda n: _named(_measure_again, n)(n.name, suspects[n.name]), False)
-    except BaseException as error:
-        run.abandon(error)
-        raise
-    finally:
-        deadline.cancel()
-    judge(run)
-    record(run)
-    notify(run)
+def carry_out(run: Run) -> State[Any]:
+    """Works outside a flow run too, for when Prefect will not start one."""
+    with _in_progress(run):
+        try:
+            with deadline(run):
+                _validate(run)
+        except UsageError as error:
+            run.abandon(error)
+            return Failed(name=REFUSED, message=str(error))
+        except BaseException as error:
+            run.abandon(error)
+            raise
+        if run.interrupted == TERMINATED:
+            run.raise_alarm()
+        if not run.so_far().nodes:
+            run.release()
+            return Completed(name="StillBusy", message="no node has become free")
+        for task in (judge, record, notify):
+            _surely(task, run)
     report = run.judge()
+    if run.interrupted in (CANCELLED, TERMINATED):
+        ending = Cancelled if run.interrupted == CANCELLED else Crashed
+        return ending(message=f"{words.headline(report)}: {run.interrupted}")
     failed = any(node.status is Status.FAILED for node in report.nodes) or report.interrupted
     return (Failed if failed else Completed)(message=words.headline(report))
 
 
-@step("visit")
-def _visit(name: str) -> None:
-    run = current_run.get()
-    node = run.config.node(name)
-    if refused := run.reserve(node):
-        run.complete(refused)
-        return
-    with display_only(f"the flow run of {name}"):
-        validate_node(name, return_state=True)
-    if name not in run.nodes:
-        run.validate(node)  # Prefect would not start its flow.
+@contextlib.contextmanager
+def _in_progress(run: Run) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(current_run.reset, current_run.set(run))
+        if flow_run.id:
+            run.flow_run_url = flow_run.ui_url if run.has_ui else None
+            bar = ProgressBar(run)
+            stack.callback(bar.update)
+            stack.enter_context(pulse(run, UUID(flow_run.id), lambda _: bar.update()))
+        yield
 
 
-@step("measure again")
-def _measure_again(name: str, targets: list[Target]) -> None:
-    run = current_run.get()
-    add_second_measurements(run.nodes[name], run.measure(run.config.node(name), targets))
+def _validate(run: Run) -> None:
+    run.credentials = slack_credentials(run.config.slack)
+    run.begin()
+    _for_each(run, run.config.nodes, _visit)
+    run.refuse_if_misused()
+    if fabric_applies(run):
+        with display_only("the fabric's flow run"):
+            (validate_fabric.fn if server.is_away else validate_fabric)()
+    suspects = {} if run.interrupted else run.suspects()
+    again = [node for node in run.config.nodes if node.name in suspects]
+    _for_each(run, again, lambda node: _measure_again(node, suspects[node.name]))
 
 
-def _named(task: Any, node: Node) -> Any:
-    return task.with_options(task_run_name=f"{task.name} {node.name}")
+def _visit(node: Node) -> None:
+    @step(f"visit {node.name}")
+    def visit() -> None:
+        run = current_run.get()
+        if refused := run.reserve(node):
+            run.complete(refused)
+        elif node.queue:
+            validate_on_queue(run, node)
+        else:
+            if not server.is_away:
+                with display_only(f"the flow run of {node.name}"):
+                    validate_node(node.name, return_state=True)
+            if node.name not in run.nodes:
+                run.validate(node)  # Prefect would not start its flow.
+
+    _surely(visit)
 
 
-def _for_each(
-    run: Run, nodes: Sequence[Node], work: Callable[[Node], None], show_progress: bool = True
-) -> None:
-    """Concurrently, up to the configured bound, while this thread stays free to be cancelled."""
-    artifact = None
-    if show_progress:
-        with display_only("the progress"):
-            artifact = create_progress_artifact(0.0, description="Checks done", _sync=True)
+def _measure_again(node: Node, targets: list[Target]) -> None:
+    @step(f"measure {node.name} again")
+    def measure() -> None:
+        run = current_run.get()
+        take = partial(measure_on_queue, run) if node.queue else run.measure
+        add_second_measurements(run.nodes[node.name], take(node, targets))
+
+    _surely(measure)
+
+
+def _surely(task: Task[Any, None], *arguments: Any) -> None:
+    """As a task run, or without one while Prefect is away."""
+    (task.fn if server.is_away else task)(*arguments)
+
+
+def _for_each(run: Run, nodes: Sequence[Node], work: Callable[[Node], None]) -> None:
+    """Concurrently, up to the configured bound, while this thread stays free for signals."""
     with ThreadPoolExecutor(run.config.run.concurrency) as pool:
         try:
             futures = [pool.submit(copy_context().run, work, node) for node in nodes]
             pending = set(futures)
             while pending:
-                pending = wait(pending, _PROGRESS_SECONDS).not_done
-                if artifact:
-                    with display_only("the progress"):
-                        update_progress_artifact(artifact, run.percent_done(), _sync=True)
+                pending = wait(pending, 1).not_done
         except BaseException:
-            run.stop("the run was cancelled")
+            run.stop(CANCELLED)
             raise
     for future in futures:
         future.result()

@@ -6,9 +6,11 @@ from prefect import flow
 from prefect.states import Completed, Failed, State
 
 from flows.context import current_run
+from npuval.config import Node
 from npuval.models import NodeReport, Status
 from npuval.node.session import Branch
 from npuval.reports import words
+from npuval.visits import Visits
 from tasks import validate as tasks
 from tasks.record import show_node
 
@@ -17,7 +19,11 @@ from tasks.record import show_node
 def validate_node(name: str) -> State[Any]:
     """Validates one node of the current run."""
     run = current_run.get()
-    with run.visit(run.config.node(name)) as session:
+    return state_of(work_on(run, run.config.node(name)))
+
+
+def work_on(run: Visits, node: Node) -> NodeReport:
+    with run.visit(node) as session:
         match tasks.discover(session):
             case Branch.NPUS:
                 checks = tasks.plan_for_npus(session)
@@ -31,7 +37,7 @@ def validate_node(name: str) -> State[Any]:
                 checks = []
         report = run.work_through(session, checks, tasks.validate)
     show_node(report)
-    return state_of(report)
+    return report
 
 
 def state_of(node: NodeReport) -> State[Any]:

@@ -35,6 +35,7 @@ class Run(Visits):
         self.credentials = slack.Credentials.from_env(config.slack)
         self.history = History(config.history_url, config.verdicts)
         self.has_ui = True
+        """False on the embedded server, which has no workers either."""
         self.flow_run_url: str | None = None
         self.refusal: UsageError | None = None
         self.judged: RunReport | None = None
@@ -56,6 +57,11 @@ class Run(Visits):
         super().save(node)
         with self._despite_history():
             self.history.save_node(self.run_id, node)
+
+    def save_queued(self, node: NodeReport, share_done: float) -> None:
+        """What a worker elsewhere has so far."""
+        self.save(node)
+        self._shares_done[node.name] = share_done
 
     def so_far(self) -> RunReport:
         why = self.interrupted or "the run did not reach it"
@@ -93,13 +99,13 @@ class Run(Visits):
         if self._recorded:
             return report
         self._recorded = True
-        last_complete_run = None
+        last_complete_run, history = None, self.history if self._in_history else None
         report.report_url = self.storage.page_location(self.run_id)
         with self._despite_history():
             last_complete_run = self.history.last_complete_run()
-            self._page = html.render(report, self.history if self._in_history else None)
+            self._page = html.render(report, history)
         self._page = self._page or html.render(report)
-        prometheus.publish(report, self.config.prometheus, last_complete_run)
+        prometheus.publish(report, self.config.prometheus, last_complete_run, history)
         report.report_url = self.storage.save_report(report, self._page)
         self.storage.prune(datetime.now(UTC))
         return self._note(report, self.storage.problems)
@@ -120,12 +126,16 @@ class Run(Visits):
             return self.release()
         if isinstance(error, Exception):
             self.stop(f"npuval crashed: {type(error).__name__}: {error}")
-            if self.alert:
-                text, key = f"Run {self.run_id}: {self.interrupted}", f"crash {self.run_id}"
-                slack.alert(text, key, self.history, self.config.slack, self.credentials)
+            self.raise_alarm()
         self.stop("the run was cancelled")
         self.notify()
         return None
+
+    def raise_alarm(self) -> None:
+        """Tell Slack that the run ended early, and that nobody had asked it to."""
+        if self.alert:
+            text, key = f"Run {self.run_id}: {self.interrupted}", f"crash {self.run_id}"
+            slack.alert(text, key, self.history, self.config.slack, self.credentials)
 
     def _note(self, report: RunReport, problems: list[str]) -> RunReport:
         report.problems = list(dict.fromkeys([*report.problems, *self.problems, *problems]))

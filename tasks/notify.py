@@ -1,19 +1,18 @@
 """Telling Slack."""
 
-from prefect import get_run_logger
 from prefect.blocks.system import Secret
 
 from npuval.config.outputs import SlackSettings
 from npuval.errors import UsageError
 from npuval.run import Run
 from npuval.slack import Credentials
-from tasks.base import step
+from tasks.base import log, step
 
 
 @step("notify")
 def notify(run: Run) -> None:
     for problem in run.notify().problems:
-        get_run_logger().warning("%s", problem)
+        log().warning("%s", problem)
 
 
 def slack_credentials(settings: SlackSettings) -> Credentials | None:

@@ -2,28 +2,59 @@
 
 import hashlib
 import re
+import threading
+from typing import Any
 
-from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
 
 from npuval.models import NodeReport
 from npuval.reports import markdown
 from npuval.run import Run
-from tasks.base import display_only, step
+from tasks.base import display_only, server, step
 
 
 @step("record")
 def record(run: Run) -> None:
     report = run.record()
+    if server.is_away:
+        return
     with display_only("the summary"):
         create_markdown_artifact(markdown.run_summary(report), "npuval-report", "Summary")
 
 
 def show_node(node: NodeReport) -> None:
+    if server.is_away:
+        return
     key = f"npuval-{_slug(node.name)}"
     with display_only("a node's artifacts"):
         create_markdown_artifact(markdown.node_summary(node), key, "Summary")
         if node.results:
             create_table_artifact(markdown.node_rows(node), f"{key}-results", "Every result")
+
+
+class ProgressBar:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._artifact: Any = None
+        self._shown = 0
+        self._lock = threading.Lock()
+
+    def update(self) -> None:
+        if server.is_away or not self._lock.acquire(timeout=5):
+            return
+        with display_only("the progress"):
+            percent, title = int(self._run.percent_done()), "Checks done"
+            if not self._artifact:
+                self._artifact = create_progress_artifact(percent, "npuval-progress", title)
+            elif percent != self._shown:
+                update_progress_artifact(self._artifact, percent, title)
+            self._shown = percent
+        self._lock.release()
 
 
 def _slug(name: str) -> str:

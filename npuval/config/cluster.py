@@ -1,20 +1,69 @@
 """`[run]`, `[schedule]` and `[prefect]`"""
 
-from pydantic import PositiveFloat, PositiveInt
+import zoneinfo
+from datetime import datetime
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from npuval.config.section import Section
+from npuval.errors import near_miss
+
+
+def _cron(text: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    fields = text.split()
+    if len(fields) != 5 or len(text) > 500:
+        raise ValueError(
+            f"{text[:40]!r} is not five fields (minute hour day month weekday), as in '0 2 * * *'"
+        )
+    try:
+        next(CronSim(text, datetime.now()))
+    except (CronSimError, ValueError) as error:
+        raise ValueError(f"{text[:40]!r}: {str(error).lower()}") from None
+    except StopIteration:
+        raise ValueError(f"{text[:40]!r} never comes") from None
+    return " ".join(fields)
+
+
+def _timezone(name: str) -> str:
+    try:
+        zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        known = sorted(zoneinfo.available_timezones())
+        city = [zone for zone in known if zone.lower().endswith(f"/{name.lower()}")]
+        hint = near_miss(city[0] if city else name[:100], known) or "; write it as 'Asia/Shanghai'"
+        raise ValueError(f"unknown time zone {name[:40]!r}{hint}") from None
+    return name
+
+
+Minutes = Annotated[float, Field(gt=0, le=7 * 24 * 60)]
 
 
 class RunSettings(Section):
     concurrency: PositiveInt = 32
     """How many nodes are validated at once."""
-    deadline_minutes: PositiveFloat = 240
+    deadline_minutes: Minutes = 240
 
 
 class ScheduleSettings(Section):
-    cron: str = "0 2 * * *"
-    timezone: str = "UTC"
+    cron: Annotated[str, AfterValidator(_cron)] = "0 2 * * *"
+    timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
+    level: Literal["quick", "standard", "deep"] = "standard"
+    """Of the nightly run and of catching up."""
+    late_minutes: Minutes = 60
+    """A scheduled run that cannot start within this time is skipped."""
 
 
 class PrefectSettings(Section):
-    pass
+    poll_seconds: Annotated[float, Field(ge=0.1, le=600)] = 5
+    """How often a worker asks for runs, and a run for news of its queued nodes."""
+    silence_seconds: Annotated[float, Field(ge=1, le=86_400)] = 120
+    """A worker or a run that gives no sign of life for this long is dead."""
+
+    @model_validator(mode="after")
+    def _silence_spans_several_polls(self) -> Self:
+        if self.silence_seconds < 4 * self.poll_seconds:
+            raise ValueError("silence_seconds must be at least 4 times poll_seconds")
+        return self

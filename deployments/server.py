@@ -1,4 +1,4 @@
-"""A Prefect server for the length of one run, where none is configured.
+"""Our own Prefect server: standing, for `npuval serve`, or embedded for the length of one run.
 
 Prefect's own temporary server stops before it has recorded most task runs. This one waits.
 """
@@ -27,29 +27,40 @@ _STALLED_SECONDS = 20
 _PAGE = 200
 
 
-class EmbeddedServer:
-    def __init__(self, home: Path) -> None:
-        self._home = home
-        self._log = home / "embedded-server.log"
-        # Other users of this machine can reach loopback too.
-        self.auth_string = f"npuval:{secrets.token_hex(16)}"
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.api_url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/api"
-        user, _, password = self.auth_string.partition(":")
+class Server:
+    def __init__(self, listener: socket.socket, auth_string: str | None, standing: bool) -> None:
+        self._listener, self.auth_string, self._standing = listener, auth_string, standing
+        home = Path(os.environ["PREFECT_HOME"]).expanduser()
+        self.log = home / ("server.log" if standing else "embedded-server.log")
+        host, port = listener.getsockname()[:2]
+        self.host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = web_address(self.host, port)
+        self.api_url = f"{self.url}/api"
+        user, _, password = (auth_string or "").partition(":")
         self._client = httpx.Client(base_url=self.api_url, auth=(user, password), trust_env=False)
+        self._env = {**BATCHED_RECORDING, "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self.url}
+        if standing:
+            # A relative address works through a tunnel too. The venv may be read-only.
+            self._env["PREFECT_SERVER_UI_API_URL"] = "/api"
+            self._env["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(home / "ui")
+
+    @classmethod
+    def embedded(cls) -> "Server":
+        # Other users of this machine can reach loopback too.
+        auth_string = f"npuval:{secrets.token_hex(16)}"
+        return cls(socket.create_server(("127.0.0.1", 0)), auth_string, standing=False)
 
     @contextlib.contextmanager
-    def running(self, stopped: Callable[[], object]) -> Iterator[None]:
-        env = {
-            **BATCHED_RECORDING,
-            **os.environ,
-            "PREFECT_SERVER_API_AUTH_STRING": self.auth_string,
-            "PREFECT_SERVER_UI_ENABLED": "false",
-        }
+    def running(self, stopped: Callable[[], object]) -> Iterator[subprocess.Popen[bytes]]:
+        env = {**self._env, **os.environ, "PREFECT_SERVER_UI_ENABLED": str(self._standing)}
+        env.pop("PREFECT_SERVER_API_AUTH_STRING", None)
+        if self.auth_string:
+            env["PREFECT_SERVER_API_AUTH_STRING"] = self.auth_string
         descriptor = self._listener.fileno()
-        with self._listener, self._log.open("wb") as log:
+        arguments = descriptor, os.getpid(), int(self._standing)
+        with self._listener, self.log.open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(descriptor)],
+                [sys.executable, "-P", "-m", __name__, *map(str, arguments)],
                 pass_fds=[descriptor],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -59,7 +70,7 @@ class EmbeddedServer:
             )
         try:
             self._await_start(process, stopped)
-            yield
+            yield process
         finally:
             self._client.close()
             process.terminate()
@@ -87,27 +98,33 @@ class EmbeddedServer:
             with contextlib.suppress(httpx.HTTPError):
                 if stopped() or self._client.get("health", timeout=1).is_success:
                     return
-        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise UsageError(f"the embedded Prefect server did not start: {last[:200]} ({self._log})")
+        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise UsageError(f"the Prefect server did not start: {last[:200]} ({self.log})")
 
 
-def _serve(descriptor: int) -> None:
+def web_address(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _serve(descriptor: int, parent: int, standing: int) -> None:
     on_parent_death(signal.SIGKILL)
+    if os.getppid() != parent:
+        return
     # Two first starts must not migrate one database at once.
     with Path(os.environ["PREFECT_HOME"], "starting.lock").expanduser().open("w") as lock:
         import uvicorn
         from prefect.server.api.server import create_app
 
-        class Server(uvicorn.Server):
+        class OneAtATime(uvicorn.Server):
             async def startup(self, sockets: list[socket.socket] | None = None) -> None:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 await super().startup(sockets)
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
-        app = create_app(ephemeral=True, final=True)
+        app = create_app(ephemeral=not standing, final=True)
         config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_keep_alive=60)
-        Server(config).run([socket.socket(fileno=descriptor)])
+        OneAtATime(config).run([socket.socket(fileno=descriptor)])
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(*map(int, sys.argv[1:]))

@@ -1,0 +1,35 @@
+"""The form that the UI shows for a cluster run. It offers choices, and takes nothing else."""
+
+from typing import Any
+
+from flows.cluster import validate_cluster
+from npuval.config import Config
+from npuval.shipment import Shipment
+
+# With more, a drop-down list is no help. The flow still refuses a name that it does not know.
+_MAX_CHOICES = 2000
+_MOST_CARDS = 16
+
+_TITLES = {"alert": "Alert", "baseline": "Enter the baseline", "skip": "Skip"}
+
+
+def form_schema(config: Config) -> dict[str, Any]:
+    shipment = Shipment.of(config)
+    checks = shipment.checks.values()
+    groups = sorted({tag for check in checks for tag in check.tags})
+    suites = ["suite"] * bool(shipment.suite_files) + [f"{f.name}.*" for f in shipment.suite_files]
+    patterns = list(dict.fromkeys([*groups, *suites, *sorted(shipment.checks)]))
+    counts = [n.simulate.devices if n.simulate else n.expect.devices for n in config.nodes]
+    cards = max(_MOST_CARDS if count is None else count for count in counts)
+    choices: dict[str, list[Any]] = {
+        "nodes": [node.name for node in config.nodes],
+        "checks": patterns,
+        "skip": patterns,
+        "cards": list(range(max(cards, 1))),
+    }
+    schema: dict[str, Any] = validate_cluster.parameters.model_dump_for_openapi()
+    for name, field in schema["properties"].items():
+        field["title"] = _TITLES.get(name, name.capitalize())
+        if name in choices and len(choices[name]) <= _MAX_CHOICES:
+            field["items"] = {**field["items"], "enum": choices[name]}
+    return schema

@@ -1,0 +1,137 @@
+"""`npuval serve`, `deploy` and `worker`. Prefect is imported only once its settings are made."""
+
+import errno
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Callable, Sequence
+
+from deployments.environment import announcing, configured_server, connect, prepare
+from deployments.server import Server, web_address
+from npuval.config import Config
+from npuval.errors import UsageError
+from npuval.selection import Selection
+from npuval.slack import Credentials
+from npuval.visits import Visits
+
+Say = Callable[[str], None]
+Stopped = Callable[[], object]
+
+_AUTH = "PREFECT_SERVER_API_AUTH_STRING"
+
+
+def serve(config: Config, host: str, port: int, stopped: Stopped, say: Say) -> bool:
+    """False if it ended because the server did."""
+    auth_string = os.environ.get(_AUTH) or None
+    listener = _listen(host, port, auth_string)
+    _refuse_if_no_run_could_start(config)
+    _prepare_worker(config)
+    server = Server(listener, auth_string, standing=True)
+    everywhere = ipaddress.ip_address(listener.getsockname()[0]).is_unspecified
+    ui = web_address(socket.gethostname() if everywhere else host, listener.getsockname()[1])
+    variables = {
+        "PREFECT_API_URL": server.api_url,
+        "PREFECT_API_AUTH_STRING": auth_string or "",
+        "PREFECT_UI_URL": os.environ.get("PREFECT_UI_URL") or ui,
+    }
+    with announcing(config, variables):
+        connect(variables)
+        say("Starting the Prefect server...")
+        with server.running(stopped) as process:
+            from deployments.deploy import deploy
+            from deployments.worker import work
+            from tasks.queues import CONTROLLER_QUEUE
+
+            if stopped():
+                return True
+            url, manual = variables["PREFECT_UI_URL"], deploy(config)["manual"]
+            ready = (
+                f"{describe(config)}\nPrefect UI:  {url}\n"
+                f"Run by hand: {url}/v2/deployments/deployment/{manual}/run\n"
+                "Ready. Ctrl-C stops it."
+            )
+            work(
+                config,
+                [CONTROLLER_QUEUE],
+                lambda: stopped() or process.poll() is not None,
+                lambda: say(ready),
+            )
+            if process.poll() is None or stopped():
+                return True
+    say(f"The Prefect server ended with status {process.returncode}; see {server.log}")
+    return False
+
+
+def deploy_to_server(config: Config) -> tuple[str, dict[str, str]]:
+    """The server's address, and each deployment's id."""
+    prepare(config)
+    url = _server()
+    from deployments.deploy import deploy
+
+    return url, deploy(config)
+
+
+def work_for_server(config: Config, queues: Sequence[str], stopped: Stopped, say: Say) -> None:
+    for queue in queues:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", queue, re.ASCII):
+            raise UsageError(f"--queue: {queue[:40]!r}: use letters, digits, '.', '_' and '-'")
+    Credentials.from_env(config.slack)
+    _prepare_worker(config)
+    url = _server()
+    from deployments.worker import work
+    from tasks.queues import CONTROLLER_QUEUE
+
+    queues = list(dict.fromkeys(queues)) or [CONTROLLER_QUEUE]
+    work(config, queues, stopped, lambda: say(f"Ready for runs on {', '.join(queues)} at {url}"))
+
+
+def describe(config: Config) -> str:
+    schedule, count = config.schedule, len(config.nodes)
+    nodes = f"{count:,} nodes" if count > 1 else config.nodes[0].name
+    return f"Nightly:     {nodes}, level {schedule.level}, at '{schedule.cron}' {schedule.timezone}"
+
+
+def _refuse_if_no_run_could_start(config: Config) -> None:
+    """Now, while someone is watching, rather than at two in the morning."""
+    Visits(config, Selection(config.schedule.level))
+    Credentials.from_env(config.slack)
+
+
+def _prepare_worker(config: Config) -> None:
+    """Flow processes inherit this environment and this working folder."""
+    prepare(config)
+    os.environ["NPUVAL_HOME"] = str(config.home)
+    if config.path:
+        os.environ["NPUVAL_CONFIG"] = str(config.path)
+    os.environ.setdefault("PREFECT_WORKER_QUERY_SECONDS", str(config.prefect.poll_seconds))
+
+
+def _server() -> str:
+    if url := configured_server():
+        return url
+    raise UsageError(
+        "no Prefect server: set PREFECT_API_URL, log in with `prefect cloud login`, "
+        "or start `npuval serve`"
+    )
+
+
+def _listen(host: str, port: int, auth_string: str | None) -> socket.socket:
+    if auth_string and not re.fullmatch(r"[^:]+:.+", auth_string):
+        raise UsageError(f"{_AUTH} must read USER:PASSWORD")
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UsageError(f"--host: {host[:80]!r} is no address") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not auth_string and not ipaddress.ip_address(address[0]).is_loopback:
+        raise UsageError(
+            f"--host {host}: whoever reaches it could start runs; set {_AUTH}=USER:PASSWORD first"
+        )
+    try:
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UsageError(f"port {port} on {host} is in use; choose another: --port") from None
+        why = os.strerror(error.errno or 0)
+        raise UsageError(f"cannot listen on {host}, port {port}: {why}") from None

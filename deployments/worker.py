@@ -1,0 +1,98 @@
+"""Prefect's process worker, kept to its own queues, its own environment and our flows."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+from prefect import get_client
+from prefect.client.schemas.objects import FlowRun
+from prefect.logging import get_logger
+from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
+
+from deployments import flow_process
+from deployments.deploy import create_queues, deployments
+from deployments.upkeep import Upkeep
+from npuval.config import Config
+from npuval.reports import words
+from tasks.queues import CONTROLLER_QUEUE, WORK_POOL
+
+
+class _Job(ProcessJobConfiguration):
+    @classmethod
+    async def from_template_and_values(cls, *_: Any, **__: Any) -> Self:
+        """Whoever has the UI can edit the pool's template and a run's job variables."""
+        command = [sys.executable, "-P", "-m", flow_process.__name__, str(os.getpid())]
+        # A pipe to the worker would break with it, and the log is in the UI.
+        return cls(command=shlex.join(command), working_dir=Path.cwd(), stream_output=False)
+
+
+class _Worker(ProcessWorker):
+    job_configuration = _Job
+
+    @classmethod
+    def __dispatch_key__(cls) -> str:
+        return "npuval"  # Prefect's own class stays the one that is registered as "process".
+
+    def __init__(self, config: Config, queues: Sequence[str]) -> None:
+        name = f"{socket.gethostname()} {','.join(queues)}"[:200]
+        super().__init__(WORK_POOL, list(queues), name, prefetch_seconds=0)
+        self._entrypoints = {deployment.entrypoint for deployment in deployments(config)}
+        self._upkeep = Upkeep(config) if CONTROLLER_QUEUE in queues else None
+
+    # Prefect's worker gives up on a server that stays away, and ends its runs as it goes.
+    async def sync_with_backend(self) -> None:
+        with contextlib.suppress(httpx.TransportError):
+            await super().sync_with_backend()
+
+    async def get_and_submit_flow_runs(self) -> list[FlowRun]:
+        try:
+            if self._upkeep:
+                await asyncio.to_thread(self._upkeep.before_poll)
+            return await super().get_and_submit_flow_runs()
+        except Exception as error:
+            _warn("could not ask for runs", error)
+            return []
+
+    async def run(
+        self, flow_run: FlowRun, configuration: ProcessJobConfiguration, task_status: Any = None
+    ) -> ProcessWorkerResult:
+        assert flow_run.deployment_id
+        deployment = await self.client.read_deployment(flow_run.deployment_id)
+        if deployment.entrypoint not in self._entrypoints or deployment.pull_steps:
+            raise ValueError("this worker runs only the deployments that `npuval deploy` makes")
+        result = await super().run(flow_run, configuration, task_status)
+        try:
+            if self._upkeep:
+                await asyncio.to_thread(self._upkeep.after_run, flow_run.id)
+        except Exception as error:
+            _warn(f"could not see how {flow_run.name} ended", error)
+        return result
+
+
+def work(
+    config: Config, queues: Sequence[str], stopped: Callable[[], object], ready: Callable[[], None]
+) -> None:
+    """Until `stopped`. Runs that are under way then store what they have, and end."""
+    with get_client(sync_client=True) as client:
+        create_queues(client, queues)
+
+    async def until_stopped() -> None:
+        working = asyncio.create_task(_Worker(config, queues).start(printer=lambda *_: ready()))
+        while not (stopped() or working.done()):
+            await asyncio.wait([working], timeout=0.2)
+        working.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await working
+
+    asyncio.run(until_stopped())
+
+
+def _warn(what: str, error: Exception) -> None:
+    get_logger("npuval").warning("The worker %s: %s", what, words.line(repr(error)))
