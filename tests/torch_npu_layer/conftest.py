@@ -13,12 +13,14 @@ def built():
 
 
 @pytest.fixture
-def validate(npuval, tmp_path):
+def validate(npuval, tmp_path, monkeypatch):
     """Runs `npuval check` on a new stand-in node, and returns that node's part of the report."""
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # It would hide lost output.
 
-    def run(*arguments, status, env=None, **described):
+    def run(*arguments, status, timeout=500, **described):
         config = node.lay_out(tmp_path / "node", **described)
-        done = npuval("check", "--config", config, "--json", *arguments, status=status, env=env)
+        command = ["check", "--config", config, "--json", *arguments]
+        done = npuval(*command, status=status, timeout=timeout)
         assert processes_with(tmp_path / "node") == []
         (report,) = done.json["nodes"]
         assert not report["simulated"]

@@ -90,7 +90,7 @@ aclError aclrtSynchronizeEvent(aclrtEvent handle) {
     Event *event = handle;
     MAY_FAIL("wait", event->card);
     sleep_until(&event->progress->reached, event->progress->recorded);
-    return late_error(event->card);
+    return synchronised(event->card);
 }
 
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus *status) {

@@ -14,6 +14,7 @@ static struct {
 } faults[16];
 static int fault_count;
 static _Atomic aclError late_errors[MAX_CARDS];
+static atomic_bool stuck;
 
 static bool is_point(const char *name) {
     for (size_t i = 0; i < sizeof POINTS / sizeof *POINTS; i++)
@@ -42,6 +43,11 @@ static Fault act(const char *action, int card) {
         late_errors[card] = code;
         return (Fault){true, ACL_SUCCESS};
     }
+    if (sscanf(action, "stuck-%d", &code) == 1) {
+        stuck = true;
+        sleep(1); /* By then the caller has queued its work and is waiting, as for a dead link. */
+        return (Fault){true, code};
+    }
     if (sscanf(action, "%d", &code) == 1) return (Fault){true, code};
     give_up("STAND_IN_FAULTS: unknown action '%s'", action);
 }
@@ -55,4 +61,7 @@ Fault fault_at(const char *point, int card) {
     return (Fault){false, ACL_SUCCESS};
 }
 
-aclError late_error(int card) { return late_errors[card]; }
+aclError synchronised(int card) {
+    while (stuck) pause();
+    return late_errors[card];
+}

@@ -8,7 +8,7 @@ _Noreturn void give_up(const char *format, ...);
 #define UNUSED(name) int name(void) { give_up("%s is not implemented", #name); }
 
 /* Settings. */
-SUCCEEDS(aclAppLog) SUCCEEDS(aclSetCompileopt) SUCCEEDS(aclrtCtxSetSysParamOpt)
+SUCCEEDS(aclSetCompileopt) SUCCEEDS(aclrtCtxSetSysParamOpt)
 SUCCEEDS(aclrtSetDeviceSatMode) SUCCEEDS(aclrtSetOpExecuteTimeOut)
 SUCCEEDS(aclrtSetOpWaitTimeout) SUCCEEDS(aclrtSetStreamFailureMode)
 SUCCEEDS(aclrtSetStreamOverflowSwitch) SUCCEEDS(aclrtDeviceEnablePeerAccess) SUCCEEDS(HcclSetConfig)
@@ -37,4 +37,4 @@ UNUSED(aclrtProcessReport) UNUSED(aclrtReleaseMemAddress) UNUSED(aclrtReserveMem
 UNUSED(aclrtResetEvent) UNUSED(aclrtUnmapMem) UNUSED(rtDevBinaryRegister) UNUSED(rtFunctionRegister)
 UNUSED(rtGetC2cCtrlAddr) UNUSED(rtKernelLaunch)
 UNUSED(MsprofGetHashId) UNUSED(MsprofReportAdditionalInfo) UNUSED(MsprofReportApi)
-UNUSED(MsprofReportCompactInfo) UNUSED(MsprofSysCycleTime)
+UNUSED(MsprofReportCompactInfo) UNUSED(MsprofSysCycleTime) UNUSED(HcclCommInitAll)

@@ -68,8 +68,8 @@ typedef struct {
     aclError code;
 } Fault;
 Fault fault_at(const char *point, int card);
-/* The error that a `late-` fault has left on the card, for its next synchronisation. */
-aclError late_error(int card);
+/* How a synchronisation ends: `late-` and `stuck-` faults show only here. */
+aclError synchronised(int card);
 
 #define MAY_FAIL(point, card) \
     do { \

@@ -82,7 +82,7 @@ aclError aclrtStreamQuery(aclrtStream handle, aclrtStreamStatus *status) {
 aclError aclrtSynchronizeStream(aclrtStream handle) {
     Stream *stream = handle;
     sleep_until(&stream->finished, stream->submitted);
-    return late_error(stream_card(stream));
+    return synchronised(stream_card(stream));
 }
 
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) {
