@@ -1,6 +1,6 @@
 """Describes jobs to the probe, and has it run them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 from npuval.config import Node
@@ -41,12 +41,13 @@ class Jobs:
         check: Check,
         places: Sequence[Place],
         fresh: bool = False,
-        rendezvous: Rendezvous | None = None,
+        rendezvous: Mapping[Place, Rendezvous] | None = None,
     ) -> list[Attempt]:
-        """One attempt in each place, all at once."""
+        """One attempt in each place, all at once. `rendezvous` joins a place to other nodes."""
         if not places:
             return []
-        jobs = [self._describe(check, place, fresh, rendezvous) for place in places]
+        meets = rendezvous or {}
+        jobs = [self._describe(check, place, fresh, meets.get(place)) for place in places]
         # The template may first have to be started again.
         seconds = max(map(longest_seconds, jobs)) + self.node.import_seconds + 60
         reports = self.probe.ask("run", seconds, jobs=jobs).get("jobs")

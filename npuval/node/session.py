@@ -29,6 +29,7 @@ from npuval_probe.hardware.cards import Card
 
 LOADS, AS_EXPECTED, FEATURES = "stack.loads", "stack.as_expected", "stack.features"
 CLEAN_EXIT = "stack.clean_exit"
+NOTHING_CONCLUSIVE = "no check gave a conclusive result"
 
 
 class Branch(StrEnum):
@@ -148,7 +149,7 @@ class NodeSession:
             stopped, reason = Status.INCOMPLETE, "the run did not finish"
         status = status_of(results, stopped)
         if status is Status.INCOMPLETE and not reason:
-            reason = "no check gave a conclusive result"
+            reason = NOTHING_CONCLUSIVE
         seconds = round(time.monotonic() - self._started, 1)
         facts = {"results": results, "status": status, "reason": reason, "seconds": seconds}
         return self._report.model_copy(update=facts)
@@ -165,7 +166,8 @@ class NodeSession:
         except ValidationError as error:
             self._lost = Status.INCOMPLETE, f"the probe's answer is no valid {error.title}"
 
-    def _look(self) -> None:
+    def enter(self) -> Survey:
+        """The start of `discover`: take the node and see its cards, loading no stack. May raise."""
         node = self.node
         self.probe.start(self._shipment.archive)
         entry = self.probe.ask(
@@ -179,6 +181,10 @@ class NodeSession:
             raise Queued("another npuval run is using the node")
         survey = Survey.model_validate(self.probe.ask("survey", 300))
         self._take_in(survey)
+        return survey
+
+    def _look(self) -> None:
+        survey = self.enter()
         self._load_stack(survey)
         if not self.usable.has_npus or survey.cards or self.usable.no_load:
             return
