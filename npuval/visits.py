@@ -192,7 +192,7 @@ class Visits:
             known = found.cause != "unknown"
             result.cause = found.cause if known else result.cause or found.cause
             result.evidence = found.evidence if known else result.reason
-            result.advice = found.advice if known else advice_for(result.cause)
+            result.advice = found.advice if known else _advice(result, attempt)
             result.log_tail = log[-LOG_TAIL_CHARACTERS:] or None
         if result.outcome is not Outcome.PASSED or result.metrics:
             result.command = self._command(node, result)
@@ -216,6 +216,22 @@ class Visits:
         if self.selection.level != "standard":
             words += ["--level", self.selection.level]
         return shlex.join(words)
+
+
+def _advice(result: Result, attempt: Attempt) -> str:
+    """Where no error code speaks, what happened still says what to do first."""
+    if result.cause and result.cause != "unknown":
+        return advice_for(result.cause)
+    if attempt.wrong_data:
+        return (
+            "Wrong data came back with no error, and training would not notice. Keep jobs off. If "
+            "software changed, roll it back and repeat the check; if not, have the hardware tested."
+        )
+    return {
+        Outcome.TIMED_OUT: "The log shows where it hung. Reset the card, and repeat the check.",
+        Outcome.CRASHED: "The log shows where it crashed. See whether that follows the card.",
+        Outcome.INCONCLUSIVE: "This says nothing against the node. Repeat the check.",
+    }.get(result.outcome, "Read the log, and repeat the check.")
 
 
 def absent(node: Node, status: Status, reason: str) -> NodeReport:

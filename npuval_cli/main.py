@@ -89,8 +89,10 @@ def main() -> None:
         sys.exit(build_app()(args=sys.argv[1:] or ["--help"], standalone_mode=False))
     except UsageError as error:
         message = str(error)
-    except typer.Abort:
+    except (typer.Abort, KeyboardInterrupt):
         sys.exit(130)
+    except BrokenPipeError:  # As with `| head`.
+        os._exit(141)
     except Exception as error:
         # Typer's usage errors have no public base class.
         if not hasattr(error, "format_message"):

@@ -57,11 +57,11 @@ def _print_finding(finding: Finding) -> None:
     state = "muted" if finding.muted else finding.state
     style = "green" if state == "recovered" else "red" if finding.kind == "failure" else "yellow"
     _print(f"\n{state} {finding.kind}: {words.place(finding)}", f"bold {style}")
-    _print(f"  {words.line(finding.summary, 400)}")
+    _print(f"  {words.story(finding)}")
     if state != "recovered":
         _print_fields(
             changed=words.changes(finding),
-            advice=finding.advice if finding.cause != "unknown" else None,
+            advice=words.advice(finding),
             repeat=finding.command if finding.kind != "failure" else None,
         )
 

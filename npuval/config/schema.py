@@ -99,6 +99,8 @@ class NodeSettings(Section):
     simulate: Simulate | None = None
     isolation: Literal["fork", "spawn"] = "fork"
     share_node: bool = False
+    parallel: bool = True
+    """Whether a check runs on disjoint cards at once."""
     rack: Text | None = None
     address: str | None = None
     """How other nodes reach this one. Default: its name."""

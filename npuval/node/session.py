@@ -114,7 +114,9 @@ class NodeSession:
         return Branch.NPUS if self.usable.has_npus else Branch.NO_NPUS
 
     def plan(self, check: Check) -> planning.Step:
-        return planning.plan(check, self.usable)
+        return planning.plan(
+            check if self.node.parallel else replace(check, alone=True), self.usable
+        )
 
     def skip_what_cannot_run(self) -> list[Check]:
         """Record those skips at once, and return the checks that have more to say."""

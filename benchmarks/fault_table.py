@@ -1,0 +1,55 @@
+"""Injects each fault into a simulated 910B3x8 at `standard`, and prints what was found.
+
+python -m benchmarks.fault_table [FAULT...] [--healthy RUNS]
+"""
+
+import argparse
+import json
+
+from benchmarks.running import npuval, scratch_home
+from npuval_probe.simulator.spec import FAULTS
+
+# Where a fault goes, if not on card 5.
+PLACES = {
+    "bad-link": "@2-5",
+    "slow-link": "@2-5",
+    "bad-matmul": "@6",
+    "bad-memory": "@3",
+    "hang": "@4",
+    "no-cann": "",
+}
+
+
+def run(*faults: str) -> dict:
+    flags = [word for fault in faults for word in ("--fault", fault)]
+    shorter = ["--timeout", 20] if any("hang" in fault for fault in faults) else []
+    printed = npuval("check", "--json", "--simulate", "910B3x8", *flags, *shorter, ok=(0, 1))[1]
+    return json.loads(printed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("faults", nargs="*", default=[f + PLACES.get(f, "@5") for f in FAULTS])
+    parser.add_argument("--healthy", type=int, default=20, metavar="RUNS")
+    asked = parser.parse_args()
+    print("| Fault | Node | Findings | Blamed | Most telling check | Checks that caught it |")
+    print("|---|---|---|---|---|---|")
+    with scratch_home():
+        for fault in asked.faults:
+            report = run(fault)
+            found = report["findings"]
+            kinds = ", ".join(finding["kind"] for finding in found) or "none"
+            blamed = "; ".join(str(finding["devices"] or "the node") for finding in found)
+            telling = ", ".join(f"`{finding['check']}`" for finding in found)
+            checks = len({check for finding in found for check in finding["checks"]})
+            status = report["nodes"][0]["status"]
+            print(
+                f"| `{fault}` | {status} | {kinds} | {blamed} | {telling} | {checks} |", flush=True
+            )
+        alarms = [finding["summary"] for _ in range(asked.healthy) for finding in run()["findings"]]
+    if asked.healthy:
+        print(f"\n{asked.healthy} healthy runs gave {len(alarms)} findings.", *alarms, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Whatever breaks around a run, nothing that had finished is lost and the next run works."""
+
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from npuval.config import load_config
+from npuval.history import History
+from npuval.slack.receiver import Receiver
+from tests.midrun import Gate, finish
+from tests.postgres import postgres
+from tests.reports import outcomes, results
+from tests.s3 import s3_server
+from tests.support import need, processes_with, wait_for
+from tests.vendor_tools import install_script
+
+pytestmark = pytest.mark.slow
+
+ALL_PASSED = {f"gate.{name}": {"passed"} for name in ("before", "waits", "after")}
+
+
+@pytest.fixture
+def gate(tmp_path, home):
+    gate = Gate(tmp_path)
+    Path("npuval.toml").write_text(gate.toml)
+    yield gate
+    gate.open()
+    wait_for(lambda: not processes_with(home), "every process to end")
+
+
+def stored():
+    with History(load_config().history_url) as history:
+        return history.report().model_dump(mode="json")
+
+
+def test_signals_end_a_run_and_keep_what_had_finished(gate, home):
+    for count, number in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGINT], 1):
+        run = gate.start()
+        gate.reached(count)
+        run.send_signal(number)
+        if number == signal.SIGKILL:
+            run.communicate()
+        else:
+            assert finish(run, 128 + number)["interrupted"] == f"interrupted by {number.name}"
+        wait_for(lambda: not processes_with(home), "every process to end")
+        assert outcomes(stored()) == {"gate.before": {"passed"}}
+        assert stored()["nodes"][0]["status"] == "incomplete"
+    gate.open()
+    assert outcomes(finish(gate.start(), 0)) == ALL_PASSED
+
+
+def test_ctrl_c_while_the_server_starts(gate, tmp_path):
+    run = gate.start()
+    wait_for((tmp_path / "prefect/starting.lock").exists, "the embedded server")
+    run.send_signal(signal.SIGINT)
+    assert finish(run, 130)["nodes"][0]["status"] == "incomplete"
+
+
+def test_a_run_ends_at_its_deadline(gate):
+    Path("npuval.toml").write_text(gate.toml + "[run]\ndeadline_minutes = 0.1")
+    assert "past the deadline" in finish(gate.start(), 3)["nodes"][0]["reason"]
+
+
+def test_two_runs_share_one_sqlite_file(gate, npuval):
+    Path("npuval.toml").write_text(gate.toml + '[[nodes]]\nnames = "a,b"\nlauncher = "local"')
+    runs = [gate.start("run", "--nodes", name) for name in "ab"]
+    gate.reached(2)
+    gate.open()
+    reports = [finish(run, 0) for run in runs]
+    with History(load_config().history_url) as history:
+        for report in reports:
+            assert report["problems"] == []
+            assert len(history.report(report["run_id"]).nodes[0].results) == 3
+
+
+def test_postgresql_and_s3_keep_a_run_and_may_go_away_in_the_next(gate, home, monkeypatch):
+    with ExitStack() as services:
+        s3 = services.enter_context(s3_server())
+        monkeypatch.setenv("NPUVAL_HISTORY_URL", services.enter_context(postgres()))
+        Path("npuval.toml").write_text(gate.toml + s3.toml)
+        gate.open()
+        report = finish(gate.start(), 0)
+        assert (report["problems"], outcomes(stored())) == ([], ALL_PASSED)
+        assert all(map(s3.files.exists, [report["report_url"], results(report)[0]["log"]]))
+
+        Path("opened").unlink()
+        with Receiver() as slack:
+            monkeypatch.setenv("NPUVAL_SLACK_WEBHOOK_URL", slack.webhook_url)
+            run = gate.start()
+            gate.reached(2)
+    gate.open()
+    report = finish(run, 0)
+    assert outcomes(report) == ALL_PASSED
+    assert {problem.split()[0] for problem in report["problems"]} == {"history", "storage"}
+    assert Path(report["report_url"]).is_relative_to(home)
+
+
+def test_the_disk_fills(gate, home, monkeypatch):
+    private = ["unshare", "--mount", "--map-root-user"]
+    need("a mount namespace", subprocess.run([*private, "true"]).returncode == 0)
+    home.mkdir()
+    mount = 'mount -t tmpfs -o size=4m none "$NPUVAL_HOME" && exec "$@"'
+    run = gate.start(prefix=[*private, "sh", "-c", mount, "-"])
+    gate.reached()
+    with pytest.raises(OSError, match="No space"):
+        Path(f"/proc/{run.pid}/root{home}/filler").write_bytes(bytes(8 << 20))
+    gate.open()
+    report = finish(run, 0)
+    assert outcomes(report) == ALL_PASSED
+    assert any("No space" in problem for problem in report["problems"])
+
+
+@pytest.mark.parametrize("script", ["exec sleep 600", "head -c 100000 /dev/urandom"])
+def test_npu_smi_fails_midway(npuval, monkeypatch, tmp_path, script):
+    """Unknown occupancy counts as busy."""
+    check = "from npuval_probe.check import check\nimport os, shutil\n"
+    check += '@check("site.breaks_npu_smi")\ndef breaks(job):\n'
+    check += '    shutil.copy(os.environ["BROKEN"], shutil.which("npu-smi"))\n'
+    check += '@check("site.after")\ndef after(job): pass\n'
+    Path("site_checks.py").write_text(check)
+    Path("npuval.toml").write_text('check_files = ["site_checks.py"]')
+    env = {"BROKEN": os.fspath(install_script(monkeypatch, tmp_path, "broken", script))}
+    arguments = ["--simulate", "910B3x1", "--only", "site"]
+    report = npuval("check", "--json", *arguments, status=3, env=env).json
+    assert outcomes(report) == {"site.breaks_npu_smi": {"passed"}, "site.after": {"skipped"}}
+    assert "occupancy is unknown" in report["nodes"][0]["reason"]
+    assert not processes_with(tmp_path)
