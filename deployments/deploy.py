@@ -1,16 +1,17 @@
 """The work pool and the deployments. Making them again changes only what the config changed."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
+import httpx
 from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.exceptions import ObjectAlreadyExists
+from prefect.exceptions import ObjectAlreadyExists, PrefectException
 
 from deployments.form import form_schema
 from flows.cluster import validate_cluster
@@ -18,11 +19,15 @@ from flows.hourly import NIGHTLY, catch_up, watchdog
 from flows.queued import validate_queued_node
 from npuval.config import Config
 from npuval.errors import UsageError
+from npuval.reports import words
 from tasks.flow_runs import HOURLY_TAG
 from tasks.queues import CONTROLLER_QUEUE, QUEUED_DEPLOYMENT, WORK_POOL
 
 # No job variables: a command or an environment is not for the UI to set.
-_JOB_TEMPLATE = {"job_configuration": {}, "variables": {"type": "object", "properties": {}}}
+_JOB_TEMPLATE = {
+    "job_configuration": {"stream_output": False},
+    "variables": {"type": "object", "properties": {}},
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ def deployments(config: Config) -> list[Deployment]:
 def deploy(config: Config) -> dict[str, str]:
     """Returns each deployment's id. A schedule that was paused in the UI stays paused."""
     form, ids = form_schema(config), {}
-    with get_client(sync_client=True) as client:
+    with api_client() as client:
         create_queues(client, [])
         for deployment in deployments(config):
             flow = deployment.flow
@@ -79,6 +84,17 @@ def deploy(config: Config) -> dict[str, str]:
             )
             ids[deployment.name] = str(made)
     return ids
+
+
+@contextlib.contextmanager
+def api_client() -> Iterator[SyncPrefectClient]:
+    """For setting up, where a refusal, as by a limit of Cloud's, is the operator's to mend."""
+    try:
+        with get_client(sync_client=True) as client:
+            yield client
+    except (httpx.HTTPError, PrefectException) as error:
+        why = words.line(getattr(error, "http_exc", error), 500)
+        raise UsageError(f"the Prefect server refused or did not answer: {why}") from None
 
 
 def create_queues(client: SyncPrefectClient, names: Sequence[str]) -> None:

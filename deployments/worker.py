@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import httpx
-from prefect import get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.logging import get_logger
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from deployments import flow_process
-from deployments.deploy import create_queues, deployments
+from deployments.deploy import api_client, create_queues, deployments
 from deployments.upkeep import Upkeep
 from npuval.config import Config
 from npuval.reports import words
@@ -80,7 +79,7 @@ def work(
     config: Config, queues: Sequence[str], stopped: Callable[[], object], ready: Callable[[], None]
 ) -> None:
     """Until `stopped`. Runs that are under way then store what they have, and end."""
-    with get_client(sync_client=True) as client:
+    with api_client() as client:
         create_queues(client, queues)
 
     async def until_stopped() -> None:
