@@ -1,0 +1,40 @@
+"""The fabric flow: pairs of nodes round by round, until each fault has a node or a path."""
+
+from itertools import count
+
+from prefect import flow
+
+from flows.context import current_run
+from npuval.fabric.results import PAIRS
+from npuval.fabric.validation import ALL_NODES, Fabric, wanted_checks
+from npuval.run import Run
+from tasks import fabric as tasks
+
+
+def fabric_applies(run: Run) -> bool:
+    return not run.interrupted and bool(wanted_checks(run))
+
+
+@flow(name="validate-fabric", flow_run_name="fabric", persist_result=False)
+def validate_fabric() -> None:
+    """Validates the network between the nodes of the current run."""
+    run = current_run.get()
+    try:
+        fabric = Fabric(run)
+        if PAIRS in fabric.checks:
+            _hold_rounds(fabric)
+            tasks.conclude(fabric)
+        if ALL_NODES in fabric.checks:
+            tasks.gather_all(fabric)
+    except Exception as error:
+        run.problems.append(f"the fabric flow crashed: {type(error).__name__}: {error}")
+        raise
+
+
+def _hold_rounds(fabric: Fabric) -> None:
+    for number in count(1):
+        while slow := fabric.next_alone():
+            tasks.measure_alone(fabric, slow)
+        if not (pairs := fabric.next_round()):
+            return
+        tasks.hold_round(fabric, number, pairs)

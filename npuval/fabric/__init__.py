@@ -1,0 +1,1 @@
+"""Collectives between nodes: who meets whom, and which node or path is to blame."""

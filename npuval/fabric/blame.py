@@ -1,0 +1,175 @@
+"""Pure: from which pairs went well and which did not, to the node or path at fault.
+
+A node that did well with anyone is cleared. A node that is not cleared is blamed once it has done
+badly with enough cleared ones. A pair of cleared nodes that does badly is a bad path.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import chain
+
+from npuval.fabric.pairing import Pair, Racks, path_of
+
+WITNESSES = 3
+"""With two, a node would be blamed for two bad paths that happen to end at it."""
+
+
+class Went(Enum):
+    WELL = auto()
+    BADLY_ONCE = auto()
+    BADLY = auto()
+    NOWHERE = auto()
+    """The pair was tried, and showed nothing."""
+
+
+@dataclass
+class Blame:
+    nodes: dict[str, list[str]] = field(default_factory=dict)
+    """Each bad node, with the cleared nodes that it did badly with."""
+    paths: list[Pair] = field(default_factory=list)
+    unexplained: dict[str, list[str]] = field(default_factory=dict)
+    """Nodes that may or may not be at fault, with those they did badly with."""
+
+
+class Evidence:
+    def __init__(
+        self, racks: Racks, pairs: dict[Pair, Went], gone: Collection[str], of_speed: bool = False
+    ) -> None:
+        """`pairs` is keyed by `path_of`. Partners are chosen in the order of `racks`.
+
+        Doing well within a rack says nothing of a node's way out of it. The reverse holds only
+        `of_speed`: a narrow uplink can hide a slow port.
+        """
+        self._racks, self._pairs = racks, pairs
+        self._present = [name for name in racks if name not in gone]
+        self._gone, self._of_speed = gone, of_speed
+        self._cleared: dict[bool, set[str]] = {False: set(), True: set()}
+        """Within racks, and across them."""
+        self._bad: dict[str, list[str]] = defaultdict(list)
+        for (one, other), went in pairs.items():
+            if went is Went.WELL:
+                self._cleared[self._across(one, other)].update((one, other))
+            elif went is not Went.NOWHERE:
+                self._bad[one].append(other)
+                self._bad[other].append(one)
+        if not of_speed:
+            self._cleared[False] |= self._cleared[True]
+        self._bad_nodes = {name: self._witnesses(name) for name in self._bad if self._is_bad(name)}
+
+    def blame(self) -> Blame:
+        open_pairs = self._open_pairs()
+        paths = self._bad_paths(open_pairs)
+        unexplained = defaultdict(list)
+        for pair in sorted(set(open_pairs) - set(paths)):
+            ends = [pair, pair[::-1]]
+            for name, partner in [end for end in ends if not self._is_cleared(*end)] or ends:
+                unexplained[name].append(partner)
+        return Blame(self._bad_nodes, paths, dict(unexplained))
+
+    def seat_next(self, taken: set[str]) -> list[Pair]:
+        """The pairs that would tell most, among nodes that are not `taken`. Adds to `taken`."""
+        seated = []
+        for pair in self._wishes(taken):
+            seated.append(pair)
+            taken.update(pair)
+        return seated
+
+    def _wishes(self, taken: set[str]) -> Iterator[Pair]:
+        def free(*names: str) -> bool:
+            return not any(name in taken or name in self._gone for name in names)
+
+        open_pairs = self._open_pairs()
+        doubts: dict[str, set[bool]] = defaultdict(set)
+        for pair in open_pairs:
+            for name, partner in (pair, pair[::-1]):
+                if not self._is_cleared(name, partner):
+                    doubts[name].add(self._across(name, partner))
+        cleared = [
+            n for n in self._present if n in self._cleared[False] or n in self._cleared[True]
+        ]
+        for name in sorted(doubts, key=lambda name: -len(self._bad[name])):
+            if free(name) and (witness := self._witness_for(name, doubts[name], cleared, taken)):
+                yield witness, name  # They meet at the node whose address is less in doubt.
+        for one, other in open_pairs:
+            settled = self._is_cleared(one, other) and self._is_cleared(other, one)
+            alone = len(self._present) == 2
+            once = self._pairs[one, other] is Went.BADLY_ONCE
+            if once and (settled or alone) and free(one, other):
+                yield one, other
+        # With no cleared node to be had, suspects try each other: two of them may be sound.
+        for name in doubts:
+            if free(name) and len(self._bad[name]) < WITNESSES:
+                strangers = self._strangers(name, doubts[name], self._present, taken)
+                if stranger := next((o for o in strangers if o not in self._bad_nodes), None):
+                    yield stranger, name
+
+    def _witness_for(
+        self, name: str, doubts: set[bool], cleared: list[str], taken: set[str]
+    ) -> str | None:
+        """From a rack that it has not failed with, if possible: that way may be what is broken."""
+        tried = {self._racks[partner] for partner in self._bad[name]}
+        elsewhere = (other for other in cleared if self._racks[other] not in tried)
+        strangers = self._strangers(name, doubts, chain(elsewhere, cleared), taken)
+        return next((other for other in strangers if self._is_cleared(other, name)), None)
+
+    def _strangers(
+        self, name: str, doubts: set[bool], among: Iterator[str] | list[str], taken: set[str]
+    ) -> Iterator[str]:
+        """Those not yet met, with whom doing well would lift a doubt."""
+        for other in among:
+            if other in taken or other == name or path_of(name, other) in self._pairs:
+                continue
+            across = self._across(name, other)
+            if across in doubts or (across and not self._of_speed):
+                yield other
+
+    def _across(self, one: str, other: str) -> bool:
+        return self._racks[one] != self._racks[other]
+
+    def _is_cleared(self, name: str, partner: str) -> bool:
+        return name in self._cleared[self._across(name, partner)]
+
+    def _witnesses(self, name: str) -> list[str]:
+        return sorted(
+            partner
+            for partner in self._bad[name]
+            if self._is_cleared(partner, name) and not self._is_cleared(name, partner)
+        )
+
+    def _is_bad(self, name: str) -> bool:
+        witnesses = self._witnesses(name)
+        if len(witnesses) != WITNESSES - 1:
+            return len(witnesses) >= WITNESSES
+        # A small cluster has no third to offer.
+        ways = {self._across(name, witness) for witness in witnesses}
+        others = (o for o in self._present if o != name and self._across(name, o) in ways)
+        return all(other in self._bad[name] for other in others) and (
+            True in ways or not self._has_a_way_out(name)
+        )
+
+    def _has_a_way_out(self, name: str) -> bool:
+        """Whether it could yet be cleared by a node in another rack."""
+        others = (other for other in self._present if self._across(name, other))
+        return not self._of_speed and any(other not in self._bad[name] for other in others)
+
+    def _open_pairs(self) -> list[Pair]:
+        """The bad pairs that no bad node explains."""
+        return [
+            (one, other)
+            for one, partners in self._bad.items()
+            for other in partners
+            if one < other and one not in self._bad_nodes and other not in self._bad_nodes
+        ]
+
+    def _bad_paths(self, open_pairs: list[Pair]) -> list[Pair]:
+        paths = sorted(
+            (one, other)
+            for one, other in open_pairs
+            if self._pairs[one, other] is Went.BADLY
+            and self._is_cleared(one, other)
+            and self._is_cleared(other, one)
+        )
+        # So many paths do not break by coincidence: a switch went down between two rounds.
+        return [] if len(paths) > max(8, len(self._pairs) // 4) else paths

@@ -1,0 +1,176 @@
+"""Pure: what an inquiry says of each node, card by card.
+
+A bad path is the only case in which two failed results name each other in `peers`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from npuval.fabric.blame import Went
+from npuval.fabric.inquiry import Inquiry, Meeting
+from npuval.fabric.pairing import Pair, path_of
+from npuval.models import Metric, Outcome, Result
+from npuval.node.attempts import Attempt
+from npuval.node_names import fold
+
+PAIRS = "fabric.all_reduce"
+WHAT_TO_SET = (
+    "check each node's `address`, HCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME in `env`, "
+    "and that firewalls let the nodes reach each other"
+)
+
+
+class Conclusions:
+    def __init__(self, inquiry: Inquiry) -> None:
+        self._inquiry, self._records = inquiry, inquiry.records
+        self.failing, self.slow = inquiry.failures().blame(), inquiry.slowness().blame()
+        self._partners: dict[str, list[str]] = defaultdict(list)
+        for one, other in sorted(self._records):
+            self._partners[one].append(other)
+            self._partners[other].append(one)
+        self._any_passed = any(record.passed for record in self._records.values())
+
+    def attempts(self, name: str) -> list[Attempt]:
+        found = [*self._failures(name), *self._doubts(name)]
+        if name in self.failing.nodes:
+            return found
+        return [*self._passes(name), *found] or [self._nothing(name)]
+
+    def notes(self, name: str) -> Iterator[str]:
+        for partner in self._partners[name]:
+            path = path_of(name, partner)
+            record = self._records[path]
+            if record.failed and record.went is Went.WELL:
+                why = _first(record.failed).result.reason
+                yield f"{PAIRS} with {partner} failed once, and passed when tried again ({why})."
+            explained = not self.slow.nodes.keys().isdisjoint(path)
+            if self._inquiry.slow_rails(path) and not record.alone and not explained:
+                yield f"{PAIRS} with {partner} was slow, and was not measured alone."
+
+    def _failures(self, name: str) -> Iterator[Attempt]:
+        if witnesses := self.failing.nodes.get(name):
+            meetings = [self._failed(name, witness) for witness in witnesses]
+            always = set.intersection(*(set(meeting.failures) for meeting in meetings))
+            meeting = meetings[0]
+            some_cards = 0 < len(always) < len(meeting.cards[name])
+            why = f"fails with {fold(witnesses)}, which pass with others"
+            for rail in sorted(always or meeting.failures):
+                attempt = _retell(meeting, rail, name, Outcome.FAILED, why, witnesses)
+                attempt.result.suspects = attempt.result.devices if some_cards else []
+                yield attempt
+        for partner in _other_ends(name, self.failing.paths):
+            meeting = self._failed(name, partner)
+            why = "both nodes pass with others, but not together"
+            for rail in meeting.failures:
+                yield _retell(meeting, rail, name, Outcome.FAILED, why, [partner])
+
+    def _doubts(self, name: str) -> Iterator[Attempt]:
+        if partners := self.failing.unexplained.get(name):
+            if len(self._inquiry.racks) - len(self._inquiry.absent) == 2:
+                why = "it takes a third node to tell which end is at fault"
+            elif self._any_passed:
+                why = "no node or path stands out"
+            else:
+                why = "no pair of nodes works"
+            why = f"fails with {fold(partners)}, but {why}; {WHAT_TO_SET}"
+            meeting = self._failed(name, partners[0])
+            rail = min(meeting.failures)
+            attempt = _retell(meeting, rail, name, Outcome.INCONCLUSIVE, why, partners)
+            attempt.result.devices = [c for r in meeting.failures for c in _card(meeting, name, r)]
+            yield attempt
+        if partners := self.slow.unexplained.get(name):
+            why = f"slow with {fold(partners)}, but too few nodes compare to tell whose fault it is"
+            yield Attempt(_result(Outcome.INCONCLUSIVE, reason=why, peers=partners))
+
+    def _passes(self, name: str) -> Iterator[Attempt]:
+        """A node's figures are its best ones, and never those of a partner that is slow."""
+        partners = [p for p in self._partners[name] if self._went_well(name, p)]
+        if not partners:
+            return
+        to_blame = self.slow.nodes.get(name) or _other_ends(name, self.slow.paths)
+        meeting = self._records[path_of(name, partners[0])].passed
+        assert meeting
+        for rail in meeting.speeds:
+            best: dict[str, Metric] = {}
+            slow: dict[str, tuple[Metric, str]] = {}
+            for partner in partners:
+                path = path_of(name, partner)
+                is_slow = rail in self._inquiry.slow_rails(path)
+                if not (metric := self._figure(path, rail, is_slow)):
+                    continue
+                if is_slow and partner in to_blame:
+                    slow.setdefault(metric.name, (metric, partner))
+                elif not is_slow and metric.value >= best.get(metric.name, metric).value:
+                    best[metric.name] = metric
+            if name in self.slow.nodes:  # A slow port is slow with everyone.
+                slow = {kind: found for kind, found in slow.items() if kind not in best}
+            devices = _card(meeting, name, rail)
+            metrics = [metric for kind, metric in sorted(best.items()) if kind not in slow]
+            yield Attempt(_result(Outcome.PASSED, devices=devices, metrics=metrics, peers=partners))
+            for metric, partner in slow.values():
+                # With no peer the verdict falls on this card, and with one on the path to it.
+                peers = [] if name in self.slow.nodes else [partner]
+                facts = {"metrics": [metric], "details": {"slow_with": fold(to_blame)}}
+                yield Attempt(_result(Outcome.PASSED, devices=devices, peers=peers, **facts))
+
+    def _figure(self, path: Pair, rail: int, is_slow: bool) -> Metric | None:
+        record = self._records[path]
+        first = record.passed and record.passed.speeds.get(rail)
+        alone = record.alone and record.alone.speeds.get(rail)
+        if not first:
+            return None
+        name = f"{first.name}_{'across_racks' if self._inquiry.is_across(path) else 'in_rack'}"
+        if is_slow and alone:
+            return first.model_copy(update={"name": name, "again": alone.value})
+        return (alone if alone and alone.value > first.value else first).model_copy(
+            update={"name": name}
+        )
+
+    def _nothing(self, name: str) -> Attempt:
+        if name in self._inquiry.absent:
+            return Attempt(_result(Outcome.SKIPPED, reason=self._inquiry.absent[name][1]))
+        meetings = [self._records[path_of(name, p)].latest for p in self._partners[name]]
+        if why := next((m.void for m in meetings if m.void and not m.absent), None):
+            return Attempt(_result(Outcome.INCONCLUSIVE, reason=why))
+        why = next((m.void for m in meetings if m.void), "no sound node was left to pair with")
+        return Attempt(_result(Outcome.SKIPPED, reason=why))
+
+    def _went_well(self, name: str, partner: str) -> bool:
+        return self._records[path_of(name, partner)].went is Went.WELL
+
+    def _failed(self, name: str, partner: str) -> Meeting:
+        meeting = self._records[path_of(name, partner)].failed
+        assert meeting
+        return meeting
+
+
+def _result(outcome: Outcome, **facts: object) -> Result:
+    return Result.model_validate({"check": PAIRS, "outcome": outcome, **facts})
+
+
+def _card(meeting: Meeting, name: str, rail: int) -> list[int]:
+    return meeting.cards[name][rail : rail + 1]
+
+
+def _first(meeting: Meeting) -> Attempt:
+    return next(iter(meeting.failures.values()))
+
+
+def _other_ends(name: str, paths: list[Pair]) -> list[str]:
+    return [one if other == name else other for one, other in paths if name in (one, other)]
+
+
+def _retell(
+    meeting: Meeting, rail: int, name: str, outcome: Outcome, why: str, peers: list[str]
+) -> Attempt:
+    seen = meeting.failures[rail]
+    result = _result(
+        outcome,
+        devices=_card(meeting, name, rail),
+        reason=f"{why} ({seen.result.reason})",
+        cause=None if seen.wrong_data else "network",
+        peers=peers,
+        seconds=seen.result.seconds,
+        isolation=seen.result.isolation,
+    )
+    return Attempt(result, seen.log)

@@ -1,0 +1,89 @@
+"""Hosts in network namespaces of our own, on a switch that leads nowhere else."""
+
+import os
+import subprocess
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from tests.sshd import sshd
+from tests.support import need, need_program
+
+SUBNET = "10.213.0"
+
+
+@dataclass(frozen=True)
+class Namespace:
+    pid: int
+
+    @property
+    def inside(self):
+        """The command prefix that enters it."""
+        return [need_program("nsenter"), f"--net=/proc/{self.pid}/ns/net"]
+
+    def run(self, program, *arguments, script):
+        command = [*self.inside, need_program(program, "/usr/sbin"), *arguments]
+        subprocess.run(command, input=script, text=True, check=True, timeout=60)
+
+    def ip(self, *commands):
+        self.run("ip", "-batch", "-", script="\n".join(commands) + "\n")
+
+
+@contextmanager
+def namespace():
+    """It has no name, and ends with its last process. Its holder ends when we do."""
+    command = [need_program("unshare"), "--net", "sh", "-c", "echo ready; exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        need("the right to make network namespaces", holder.stdout.readline() == b"ready\n")
+        made = Namespace(holder.pid)
+        made.ip("link set dev lo up")
+        yield made
+
+
+@dataclass(frozen=True)
+class Network:
+    switch: Namespace
+    """The controller's `ssh` runs here."""
+    hosts: dict
+    sshds: dict
+
+    def address(self, name):
+        return self.sshds[name].address
+
+    def cut(self, name, *peers):
+        """Drop all between a host and these peers. The controller still reaches it."""
+        addresses = ", ".join(map(self.address, peers))
+        rules = (
+            "table inet cut {\n"
+            "  chain input { type filter hook input priority 0; "
+            f"ip saddr {{ {addresses} }} drop; }}\n"
+            "  chain output { type filter hook output priority 0; "
+            f"ip daddr {{ {addresses} }} drop; }}\n"
+            "}\n"
+        )
+        self.hosts[name].run("nft", "-f", "-", script=rules)
+
+    def mend(self, name):
+        self.hosts[name].run("nft", "-f", "-", script="delete table inet cut\n")
+
+
+@contextmanager
+def network(names):
+    """Yields a `Network` whose hosts each run an sshd."""
+    need("root, for network namespaces,", os.geteuid() == 0)
+    with ExitStack() as stack:
+        switch = stack.enter_context(namespace())
+        switch.ip(
+            "link add name switch type bridge",
+            f"address add {SUBNET}.254/24 dev switch",
+            "link set dev switch up",
+        )
+        hosts, sshds = {}, {}
+        for number, name in enumerate(names, 1):
+            host = hosts[name] = stack.enter_context(namespace())
+            switch.ip(
+                f"link add name port{number} type veth peer name eth0 netns {host.pid}",
+                f"link set dev port{number} master switch up",
+            )
+            host.ip(f"address add {SUBNET}.{number}/24 dev eth0", "link set dev eth0 up")
+            sshds[name] = stack.enter_context(sshd(f"{SUBNET}.{number}", 22, host.inside))
+        yield Network(switch, hosts, sshds)
