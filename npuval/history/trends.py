@@ -11,6 +11,7 @@ from sqlalchemy import Connection, select
 from npuval.history.packing import pack, unpack
 from npuval.history.schema import node_runs
 from npuval.models import Finding, NodeReport
+from npuval.verdicts.memory import Changes
 from npuval.verdicts.readings import Reading
 from npuval.verdicts.statistics import value_of
 
@@ -30,7 +31,7 @@ class Point:
     baseline: float | None
     low: float | None
     high: float | None
-    changed: dict[str, tuple[str | None, str | None]]
+    changed: Changes
     """The software that differs from the point before."""
 
 
@@ -72,7 +73,7 @@ def series(
         for check, devices, metric, value, band in rows:
             key = check, tuple(devices), metric
             old = before.get(key, software)
-            changed = {
+            changed: Changes = {
                 name: (old.get(name), new)
                 for name, new in (software.items() if old != software else ())
                 if new and old.get(name) != new

@@ -103,15 +103,17 @@ def _raise_drift(reading: Reading, memory: NodeMemory, settings: VerdictSettings
 
 def _onset(reading: Reading, normal: float, level: float) -> statistics.Onset:
     series = reading.series
-    # Earlier dips and spikes would pass for the start.
-    ceiling = max(level, reading.cost) - normal
+    # Dips and spikes, before or after it, would pass for the start.
+    ceiling = level - normal + 2 * reading.noise
     losses = [max(min(cost - normal, ceiling), -2 * reading.noise) for cost in series.recent]
     for index in range(1, len(losses) - max(series.slow_nights, 1) - 1):
         neighbours = max(losses[index - 1], losses[index + 1])
         losses[index] = min(losses[index], neighbours + 2 * reading.noise)
     stacks = series.software
     upgrades = {index for index in range(1, len(stacks)) if stacks[index] != stacks[index - 1]}
-    return statistics.onset(losses, reading.noise, upgrades)
+    start = statistics.onset(losses, reading.noise, upgrades)
+    latest = len(losses) - max(series.slow_nights, 1)
+    return statistics.Onset(min(start.index, latest), start.gradual)
 
 
 def _raise(reading: Reading, memory: NodeMemory, alarm: Alarm, start: statistics.Onset) -> None:

@@ -148,7 +148,7 @@ def _set_peers(readings: list[Reading], settings: VerdictSettings) -> None:
     spread = statistics.MAD_TO_SIGMA * distances[count // 2] if count > 2 else 0
     margin = max(statistics.gap(settings.outlier_percent), settings.outlier_sigmas * spread)
     # A few peers say little about how much healthy ones differ.
-    margin *= 1 + 3 / (count - 1)
+    margin *= 1 + 3 / max(count - 1, 1.5)
     by_place: dict[tuple[int, ...], list[float]] = defaultdict(list)
     for reading in readings:
         by_place[tuple(reading.series.devices)].append(reading.cost)

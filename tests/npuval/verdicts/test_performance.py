@@ -123,11 +123,12 @@ def test_drops_with_no_common_change_stay_apart_and_blame_no_earlier_upgrade():
     assert [(f.nodes, f.changed) for f in found] == [([f"n{n}"], {}) for n in range(3)]
 
 
-def test_a_dip_on_the_eve_of_an_upgrade_is_part_of_the_upgrade():
+@pytest.mark.parametrize("dip", [11, 12, 13])
+def test_a_dip_around_an_upgrade_is_part_of_the_upgrade(dip):
     night = Nights()
     for index in range(16):
         level, cann = (100, "8") if index < 12 else (85, "9")
-        dipping = 80 if index == 11 else level
+        dipping = 0.7 * level if index == dip else level
         night(
             night.speeds("n1", level, dipping, software={"cann": cann}),
             night.speeds("n2", level, level, software={"cann": cann}),
