@@ -21,6 +21,7 @@ OPERATIONS = {
     "wrapping": lambda a, b: (a.to(torch.int32) * 0x61C88647) ^ 0x55,
     "sum": lambda a, b: a.sum(0),
     "extremes": lambda a, b: a.max() - b.min(),
+    "any and all": lambda a, b: (-a < b).any(0) == (a == b).all(0),
     "selection": lambda a, b: a.masked_select(b > 0),
 }
 FLOAT_OPERATIONS = {

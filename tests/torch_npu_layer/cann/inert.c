@@ -8,11 +8,11 @@ _Noreturn void give_up(const char *format, ...);
 #define UNUSED(name) int name(void) { give_up("%s is not implemented", #name); }
 
 /* Settings. */
-SUCCEEDS(aclSetCompileopt) SUCCEEDS(aclrtCtxSetSysParamOpt)
-SUCCEEDS(aclrtSetDeviceSatMode) SUCCEEDS(aclrtSetOpExecuteTimeOut)
-SUCCEEDS(aclrtSetOpWaitTimeout) SUCCEEDS(aclrtSetStreamFailureMode)
-SUCCEEDS(aclrtSetStreamOverflowSwitch) SUCCEEDS(aclrtDeviceEnablePeerAccess) SUCCEEDS(HcclSetConfig)
-SUCCEEDS(HcclGetCommConfigCapability) SUCCEEDS(MsprofRegisterCallback)
+SUCCEEDS(aclSetCompileopt) SUCCEEDS(aclrtCtxSetSysParamOpt) SUCCEEDS(aclrtSetDeviceSatMode)
+SUCCEEDS(aclrtSetOpExecuteTimeOut) SUCCEEDS(aclrtSetOpWaitTimeout)
+SUCCEEDS(aclrtSetStreamFailureMode) SUCCEEDS(aclrtSetStreamOverflowSwitch)
+SUCCEEDS(aclrtDeviceEnablePeerAccess) SUCCEEDS(HcclSetConfig) SUCCEEDS(HcclGetCommConfigCapability)
+SUCCEEDS(MsprofRegisterCallback)
 
 /* Descriptions for the older operator interface. */
 SUCCEEDS(aclSetTensorDescName) SUCCEEDS(aclSetTensorFormat) SUCCEEDS(aclSetTensorPlaceMent)
@@ -35,6 +35,6 @@ UNUSED(aclrtMapMem) UNUSED(aclrtMemExportToShareableHandle)
 UNUSED(aclrtMemImportFromShareableHandle) UNUSED(aclrtMemSetPidToShareableHandle)
 UNUSED(aclrtProcessReport) UNUSED(aclrtReleaseMemAddress) UNUSED(aclrtReserveMemAddress)
 UNUSED(aclrtResetEvent) UNUSED(aclrtUnmapMem) UNUSED(rtDevBinaryRegister) UNUSED(rtFunctionRegister)
-UNUSED(rtGetC2cCtrlAddr) UNUSED(rtKernelLaunch)
-UNUSED(MsprofGetHashId) UNUSED(MsprofReportAdditionalInfo) UNUSED(MsprofReportApi)
-UNUSED(MsprofReportCompactInfo) UNUSED(MsprofSysCycleTime) UNUSED(HcclCommInitAll)
+UNUSED(rtGetC2cCtrlAddr) UNUSED(rtKernelLaunch) UNUSED(MsprofGetHashId)
+UNUSED(MsprofReportAdditionalInfo) UNUSED(MsprofReportApi) UNUSED(MsprofReportCompactInfo)
+UNUSED(MsprofSysCycleTime) UNUSED(HcclCommInitAll)

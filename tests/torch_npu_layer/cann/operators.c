@@ -89,8 +89,6 @@ UNARY(Abs, fabsl(a))
 UNARY(Ceil, ceill(a))
 UNARY(IsFinite, isfinite(a))
 UNARY(Neg, -a)
-UNARY(Relu, a > 0 ? a : 0)
-UNARY(Tanh, tanh(a))
 UNARY(BitwiseNot, out->type == ACL_BOOL ? !a : ~(int64_t)a)
 
 /* Two inputs. Each has a name for a tensor and one for a scalar, and both again in place. */
@@ -104,7 +102,6 @@ UNARY(BitwiseNot, out->type == ACL_BOOL ? !a : ~(int64_t)a)
 
 BINARY(Mul, Muls, a * b)
 BINARY(Div, Divs, a / b)
-BINARY(PowTensorTensor, PowTensorScalar, pow(a, b))
 BINARY(EqTensor, EqScalar, a == b)
 BINARY(NeTensor, NeScalar, a != b)
 BINARY(GtTensor, GtScalar, a > b)

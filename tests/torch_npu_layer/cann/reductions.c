@@ -26,7 +26,6 @@ static Number element(const Tensor *tensor, int64_t position) {
     }
 
 FOLD(sum, 0, total + a[i])
-FOLD(mean, 0, total + a[i] / size)
 FOLD(smallest, INFINITY, fminl(total, a[i]))
 FOLD(largest, -INFINITY, fmaxl(total, a[i]))
 FOLD(any, false, total || a[i])
@@ -53,8 +52,6 @@ OPERATOR(Any, (Tensor *a, Integers *over, bool keep, Tensor *out), any, *out, gr
 OPERATOR(All, (Tensor *a, Integers *over, bool keep, Tensor *out), all, *out, grouped(a, over))
 OPERATOR(ReduceSum, (Tensor *a, Integers *over, bool keep, aclDataType type, Tensor *out), sum,
          *out, grouped(a, over))
-OPERATOR(Mean, (Tensor *a, Integers *over, bool keep, aclDataType type, Tensor *out), mean, *out,
-         grouped(a, over))
 
 /* Printing a tensor selects its finite elements. The size of the result depends on the data, so
  * torch_npu waits for the stream and then asks the handle of `out` for its shape. */
