@@ -8,9 +8,10 @@ from typing import Any
 
 from npuval_probe.check import Failure, WrongData
 from npuval_probe.job import Job
-from npuval_probe.lazy import Tensor, torch
+from npuval_probe.lazy import Tensor, np, torch
 
 _CHUNK_ELEMENTS = 1 << 24
+_STEP = 0x61C88647
 
 
 def pattern(count: int, seed: int = 0, start: int = 0) -> Tensor:
@@ -18,10 +19,11 @@ def pattern(count: int, seed: int = 0, start: int = 0) -> Tensor:
 
     `start` gives a later piece of the same sequence.
     """
-    words = torch.arange(start, start + count, dtype=torch.int64)
     # An odd multiplier permutes the 32-bit words, and moves every bit from one to the next.
-    words.bitwise_and_(0xFFFFFFFF).mul_(0x61C88647).add_((seed + 1) * 0x3C6EF372)
-    return words.to(torch.int32)
+    words = np.arange(count, dtype=np.uint32)
+    words *= np.uint32(_STEP)
+    words += np.uint32((start * _STEP + (seed + 1) * 0x3C6EF372) & 0xFFFFFFFF)
+    return torch.from_numpy(words.view(np.int32))
 
 
 def integers(shape: Iterable[int], dtype: object, seed: int, low: int, high: int) -> Tensor:

@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+import weakref
 
 from npuval_probe import catalogue, keeper, worker
 
@@ -20,6 +21,9 @@ def main() -> None:
     gc.disable()
     worker.import_stack()
     catalogue.built_in()
+    # torch unregisters its operator libraries at exit, which would be most of a short check's cost.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

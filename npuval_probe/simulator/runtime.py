@@ -176,6 +176,8 @@ def _open(index: int) -> None:
     _record_opening(_process.cards[index])
     if has("hang", index):
         _hang()
+    if has("slow-open", index):
+        time.sleep(2)
     if has("crash", index):
         crash()
     if has("hang-at-exit", index):

@@ -44,6 +44,7 @@ FAULTS = {
 STATES = {
     "busy": "someone's job holds the card",
     "busy-midrun": "someone's job arrives after a few cards have been opened",
+    "slow-open": "opening the card takes 2 s",
     "no-ipc": "interprocess events are not supported",
     "old-cann": f"CANN {OLD_CANN}, which opens device 0 at any initialisation",
     "fork-unsafe": "devices fail in forked children only",
