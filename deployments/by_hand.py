@@ -26,7 +26,7 @@ def prefect_server(config: Config, stopped: Callable[[], object] = bool) -> Iter
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from prefect import settings
 
-    from tasks.base import finished_task_runs
+    from tasks.base import task_runs
 
     if configured_server():
         yield True
@@ -41,7 +41,7 @@ def prefect_server(config: Config, stopped: Callable[[], object] = bool) -> Iter
     with server.running(stopped), settings.temporary_settings(ours):
         yield False
         flush()
-        server.await_recorded(finished_task_runs)
+        server.await_recorded(task_runs)
 
 
 def run_flow(run: Run) -> RunReport:

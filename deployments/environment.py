@@ -45,8 +45,8 @@ def prepare(config: Config) -> None:
     except OSError as error:
         raise UsageError(f"cannot create {error.filename}: {error.strerror}") from None
     # With Prefect's own patience, each call to a server that has gone costs up to 7 minutes.
-    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
-    os.environ.setdefault("PREFECT_API_REQUEST_TIMEOUT", "30")
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")
+    os.environ.setdefault("PREFECT_API_REQUEST_TIMEOUT", "25")
     if not os.environ.get("PREFECT_API_URL") and (served := _served(config)):
         connect(served)
     # Each node that is being validated or held takes a few descriptors.

@@ -33,7 +33,7 @@ def serve(config: Config, host: str, port: int, stopped: Stopped, say: Say) -> b
     variables = {
         "PREFECT_API_URL": server.api_url,
         "PREFECT_API_AUTH_STRING": auth_string or "",
-        "PREFECT_UI_URL": os.environ.get("PREFECT_UI_URL") or ui,
+        "PREFECT_UI_URL": os.environ.get("PREFECT_UI_URL") or f"{ui}/v2",
     }
     with announcing(config, variables):
         connect(variables)
@@ -48,7 +48,7 @@ def serve(config: Config, host: str, port: int, stopped: Stopped, say: Say) -> b
             url, manual = variables["PREFECT_UI_URL"], deploy(config)["manual"]
             ready = (
                 f"{describe(config)}\nPrefect UI:  {url}\n"
-                f"Run by hand: {url}/v2/deployments/deployment/{manual}/run\n"
+                f"Run by hand: {url}/deployments/deployment/{manual}/run\n"
                 "Ready. Ctrl-C stops it."
             )
             work(

@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from uuid import UUID
 
 import httpx
@@ -106,6 +107,22 @@ def web_address(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def _make_sqlite_writers_queue() -> None:
+    """A transaction that reads and then writes fails at once if another wrote in between.
+
+    So most of the nodes that start together would get no flow run. One that takes the lock
+    first just waits.
+    """
+    from prefect.server.database.configurations import AioSqliteConfiguration
+
+    begin = AioSqliteConfiguration.begin_transaction
+
+    def begin_with_lock(self: Any, session: Any, with_for_update: bool = False) -> Any:
+        return begin(self, session, with_for_update=True)
+
+    AioSqliteConfiguration.begin_transaction = begin_with_lock  # type: ignore[method-assign]
+
+
 def _serve(descriptor: int, parent: int, standing: int) -> None:
     on_parent_death(signal.SIGKILL)
     if os.getppid() != parent:
@@ -121,6 +138,7 @@ def _serve(descriptor: int, parent: int, standing: int) -> None:
                 await super().startup(sockets)
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
+        _make_sqlite_writers_queue()
         app = create_app(ephemeral=not standing, final=True)
         config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_keep_alive=60)
         OneAtATime(config).run([socket.socket(fileno=descriptor)])

@@ -120,21 +120,18 @@ def _validate(run: Run) -> None:
 
 
 def _visit(node: Node) -> None:
-    @step(f"visit {node.name}")
-    def visit() -> None:
-        run = current_run.get()
-        if refused := run.reserve(node):
-            run.complete(refused)
-        elif node.queue:
-            validate_on_queue(run, node)
-        else:
-            if not server.is_away:
-                with display_only(f"the flow run of {node.name}"):
-                    validate_node(node.name, return_state=True)
-            if node.name not in run.nodes:
-                run.validate(node)  # Prefect would not start its flow.
-
-    _surely(visit)
+    """No task: under one, a failed check would rename its node's passed checks `RolledBack`."""
+    run = current_run.get()
+    if refused := run.reserve(node):
+        run.complete(refused)
+    elif node.queue:
+        validate_on_queue(run, node)
+    else:
+        if not server.is_away:
+            with display_only(f"the flow run of {node.name}"):
+                validate_node(node.name, return_state=True)
+        if node.name not in run.nodes:
+            run.validate(node)  # Prefect would not start its flow.
 
 
 def _measure_again(node: Node, targets: list[Target]) -> None:

@@ -4,6 +4,7 @@ Once it has begun, nothing that fails around it (database, storage, Slack) ends 
 """
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -17,6 +18,8 @@ from npuval.reports import html, prometheus
 from npuval.selection import Selection
 from npuval.verdicts import judge_alone, suspects_alone
 from npuval.visits import Progress, Target, Visits, absent
+
+_HISTORY_REST_SECONDS = 60
 
 
 class Run(Visits):
@@ -41,6 +44,7 @@ class Run(Visits):
         self.judged: RunReport | None = None
         self._page: str | None = None
         self._in_history = False
+        self._history_rests_until = 0.0
         self._recorded = self._notified = False
 
     def begin(self) -> None:
@@ -55,8 +59,10 @@ class Run(Visits):
     def save(self, node: NodeReport) -> None:
         """In the database too, in case this process is killed."""
         super().save(node)
-        with self._despite_history():
-            self.history.save_node(self.run_id, node)
+        # A database that has gone may take a whole timeout to say so, after every check.
+        if time.monotonic() >= self._history_rests_until:
+            with self._despite_history():
+                self.history.save_node(self.run_id, node)
 
     def save_queued(self, node: NodeReport, share_done: float) -> None:
         """What a worker elsewhere has so far."""
@@ -149,5 +155,6 @@ class Run(Visits):
         try:
             yield
         except HistoryError as error:
+            self._history_rests_until = time.monotonic() + _HISTORY_REST_SECONDS
             if not any(problem.startswith("history ") for problem in self.problems):
                 self.problems.append(str(error))

@@ -1,21 +1,23 @@
 """What all of our tasks share."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 from uuid import UUID
 
 import httpx
-from prefect import Task, get_run_logger, task
+from prefect import Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
 from prefect.exceptions import Abort, MissingContextError
 from prefect.logging import get_logger
 
 Parameters = ParamSpec("Parameters")
 Value = TypeVar("Value")
 
-finished_task_runs: list[UUID] = []
+task_runs: list[UUID] = []
 """An embedded server must live until it has recorded these."""
 
 
@@ -27,20 +29,19 @@ class _Server:
 server = _Server()
 
 
-def _note(_task: Any, task_run: Any, _state: Any) -> None:
-    finished_task_runs.append(task_run.id)
-
-
 def step(name: str) -> Callable[[Callable[Parameters, Value]], Task[Parameters, Value]]:
     """A task that always runs: a cached result would be last night's."""
-    return task(
-        name=name,
-        task_run_name=name,
-        cache_policy=NO_CACHE,
-        persist_result=False,
-        on_completion=[_note],
-        on_failure=[_note],
-    )
+
+    def declare(work: Callable[Parameters, Value]) -> Task[Parameters, Value]:
+        @functools.wraps(work)
+        def noted(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Value:
+            if context := TaskRunContext.get():
+                task_runs.append(context.task_run.id)
+            return work(*args, **kwargs)
+
+        return Task(noted, name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+
+    return declare
 
 
 @contextlib.contextmanager
@@ -51,7 +52,7 @@ def display_only(what: str) -> Iterator[None]:
     except (Exception, Abort) as error:  # Abort: someone ended that flow run in the UI.
         if isinstance(error, httpx.TransportError):
             server.is_away = True
-        get_logger("npuval").warning("Prefect did not take %s: %s", what, error)
+        log().warning("Prefect did not take %s: %r", what, error)
 
 
 def log() -> "logging.Logger | logging.LoggerAdapter[logging.Logger]":

@@ -48,7 +48,8 @@ class ProgressBar:
         if server.is_away or not self._lock.acquire(timeout=5):
             return
         with display_only("the progress"):
-            percent, title = int(self._run.percent_done()), "Checks done"
+            percent = int(self._run.percent_done())
+            title = f"{percent}% of the checks done"  # The list of artifacts shows only this.
             if not self._artifact:
                 self._artifact = create_progress_artifact(percent, "npuval-progress", title)
             elif percent != self._shown:
