@@ -176,7 +176,7 @@ def _settings(
         return {(r.check, *r.devices) for r in unwell if r.check in checks}
 
     forked = [p for p in passes if p.name.startswith("fork")]
-    settings = {}
+    settings: dict[str, str] = {}
     if len(passes) < 2:
         return settings
     if any(p.isolation != "fork" for p in forked) or troubles("fork") - troubles("spawn"):

@@ -74,10 +74,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_npuval)
     for function, module in COMMANDS.items():
-        try:
-            commands = importlib.import_module(f"npuval_cli.commands.{module}")
-        except ModuleNotFoundError:
-            continue
+        commands = importlib.import_module(f"npuval_cli.commands.{module}")
         app.command(function.rstrip("_"))(getattr(commands, function))
     return app
 

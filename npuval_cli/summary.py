@@ -70,9 +70,15 @@ def _print_result(node: NodeReport, result: Result) -> None:
     where = " ".join(filter(None, [node.name, words.result_place(result)]))
     style = "red" if result.outcome.is_failure else "yellow"
     _print(f"\n{result.outcome.replace('_', ' ')}: {result.check} on {where}", style)
+    blamed = result.suspects or result.devices
     known = result.cause not in (None, "unknown")
     _print_fields(
         reason=words.line(result.reason, 600),
+        card="; ".join(
+            f"{card.card} is at bus {card.bus_id or 'unknown'}, serial {card.serial or 'unknown'}"
+            for card in node.hardware.cards
+            if card.card in blamed and len(blamed) <= 2
+        ),
         cause=f"{result.cause}: {words.line(result.evidence)}" if known else None,
         log=result.log,
         repeat=result.command,

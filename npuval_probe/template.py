@@ -12,10 +12,11 @@ import socket
 import sys
 import weakref
 
-from npuval_probe import catalogue, keeper, worker
+from npuval_probe import catalogue, keeper, processes, worker
 
 
 def main() -> None:
+    processes.on_parent_death(signal.SIGKILL)  # An import that hangs would never notice.
     line = socket.socket(fileno=int(sys.argv[1]))
     # Collections during imports find nothing, and in a child they would copy every page.
     gc.disable()

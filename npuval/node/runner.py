@@ -147,6 +147,7 @@ def _both(first: Attempt, second: Attempt) -> Attempt:
             kept = second
         else:
             _restate(first.result, Outcome.FLAKY, "passed on a rerun")
+            first.result.details = second.result.details
     kept.log = log
     return kept
 

@@ -143,7 +143,7 @@ def pinning(job: Job) -> None:
     """Each way of pinning host memory pins it, and opens no other card."""
     if pattern(256).to("npu:1").is_pinned():
         raise Failure(f"a tensor on {job.name(1)} claims to be pinned")
-    ways = {
+    ways: dict[str, Callable[[], Tensor]] = {
         "pin_memory()": lambda: torch.randn(3).pin_memory(),
         "pinning twice": lambda: torch.randn(3).pin_memory().pin_memory(),
         "a pinned randn": lambda: torch.randn(3, pin_memory=True),

@@ -1,0 +1,85 @@
+"""When a failure is believed. The checks are real processes, on cards that they never touch."""
+
+from pathlib import Path
+
+import pytest
+
+from npuval.config import Config
+from npuval.node.occupancy import Occupancy
+from npuval.node.runner import Runner
+from npuval.planning import Usable, plan
+from npuval.shipment import Shipment
+from npuval_probe.hardware.cards import Card
+
+CHECKS = """
+import os, time
+from functools import partial
+from npuval_probe.check import On, WrongData, check
+
+def first_time(job):
+    mark = f"{os.environ['PIDS']}-{job.cards[0].card}"
+    return not os.path.exists(mark) and not open(mark, "w").close()
+
+@check("a.digest")
+def digest(job):
+    job.details["digest"] = str(job.cards[0].card == 1)
+
+@check("a.wrong_once")
+def wrong_once(job):
+    if first_time(job):
+        raise WrongData("wrong")
+
+@check("a.port_taken_once")
+def port_taken_once(job):
+    if first_time(job):
+        raise RuntimeError("EJ0003: Failed to bind the IP port")
+
+@check("a.hangs_with_card_1", on=On.EVERY_PAIR, deadline=2)
+def hangs(job):
+    time.sleep(600 * any(card.card == 1 for card in job.cards))
+"""
+
+
+@pytest.fixture
+def shipment(tmp_path):
+    Path("ours.py").write_text(CHECKS)
+    # These checks need no torch, and a fresh interpreter would spend seconds on it.
+    Path("torch.py").write_text("def set_num_threads(count): pass")
+    return Shipment.of(Config(check_files=[tmp_path / "ours.py"]))
+
+
+@pytest.fixture
+def run(connect, shipment, tmp_path):
+    def results(name, cards):
+        jobs = connect(env={"PYTHONPATH": str(tmp_path)}, isolation="spawn")
+        jobs.cards = {number: Card(number, number, logical_id=number) for number in range(cards)}
+        usable, attempts = Usable([*jobs.cards], has_npus=True), []
+        runner = Runner(jobs, usable, Occupancy(jobs.probe, usable, [], False), [])
+        runner.run(plan(shipment.checks[name], usable), attempts)
+        return {tuple(a.result.devices): a.result.outcome for a in attempts}
+
+    return results
+
+
+def test_the_card_whose_bits_differ_from_the_others_fails(run):
+    assert run("a.digest", 3) == {(0,): "passed", (1,): "failed", (2,): "passed"}
+
+
+def test_of_two_cards_that_differ_neither_is_cleared(run):
+    assert run("a.digest", 2) == {(0,): "failed", (1,): "failed"}
+
+
+def test_wrong_data_gets_no_second_chance(run):
+    assert run("a.wrong_once", 1) == {(0,): "failed"}
+
+
+def test_a_port_that_was_taken_for_a_moment_is_no_fault(run):
+    assert run("a.port_taken_once", 1) == {(0,): "passed"}
+
+
+@pytest.mark.slow
+def test_a_card_that_hangs_with_two_others_is_tried_with_no_third(run):
+    found = run("a.hangs_with_card_1", 4)
+    with_it = sorted(outcome for pair, outcome in found.items() if 1 in pair)
+    assert with_it == ["skipped", "timed_out", "timed_out"]
+    assert {outcome for pair, outcome in found.items() if 1 not in pair} == {"passed"}
