@@ -94,9 +94,9 @@ class Evidence:
                 yield witness, name  # They meet at the node whose address is less in doubt.
         for one, other in open_pairs:
             settled = self._is_cleared(one, other) and self._is_cleared(other, one)
-            alone = len(self._present) == 2
+            few = len(self._present) == 2 or any(map(self._lacks_last_witness, (one, other)))
             once = self._pairs[one, other] is Went.BADLY_ONCE
-            if once and (settled or alone) and free(one, other):
+            if once and (settled or few) and free(one, other):
                 yield one, other
         # With no cleared node to be had, suspects try each other: two of them may be sound.
         for name in doubts:
@@ -139,10 +139,16 @@ class Evidence:
         )
 
     def _is_bad(self, name: str) -> bool:
+        went = [self._pairs[path_of(name, witness)] for witness in self._witnesses(name)]
+        if len(went) >= WITNESSES:
+            return True
+        return Went.BADLY_ONCE not in went and self._lacks_last_witness(name)
+
+    def _lacks_last_witness(self, name: str) -> bool:
+        """A small cluster has no third to offer, so there two are each heard twice."""
         witnesses = self._witnesses(name)
         if len(witnesses) != WITNESSES - 1:
-            return len(witnesses) >= WITNESSES
-        # A small cluster has no third to offer.
+            return False
         ways = {self._across(name, witness) for witness in witnesses}
         others = (o for o in self._present if o != name and self._across(name, o) in ways)
         return all(other in self._bad[name] for other in others) and (

@@ -119,7 +119,9 @@ class _Gathering:
                 for seat, session in enumerate(self._sessions)
             }
             self._await(futures)
-            self._read({session.node.name: done.result() for done, session in futures.items()})
+            attempts = {session: done.result() for done, session in futures.items()}
+            # A probe that we stop may still report the deaths that we caused.
+            self._read({s.node.name: a for s, a in attempts.items() if s not in self._cut_short})
 
     def _take_part(self, session: NodeSession, seat: int, address: str, port: int) -> list[Attempt]:
         rails = min(map(len, self._meeting.cards.values()))

@@ -98,7 +98,8 @@ class Fabric:
         for names in (group for group in groups if len(group) > 1):
             meeting = self._meet(names, ALL_NODES)
             present = [name for name in names if name not in meeting.absent]
-            if not meeting.passed and len(present) > 1:
+            wrong_data = any(seen.wrong_data for seen in meeting.failures.values())
+            if not meeting.passed and not wrong_data and len(present) > 1:
                 absent, meeting = meeting.absent, self._meet(present, ALL_NODES)
                 meeting.absent |= absent
             attempts = {name: _part_in(meeting, name, len(names)) for name in names}

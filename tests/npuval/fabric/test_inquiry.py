@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 import pytest
 from hypothesis import example, given, settings
@@ -11,9 +10,10 @@ from hypothesis import strategies as st
 from npuval.fabric.inquiry import MOST_FURTHER_ROUNDS, Inquiry, Meeting
 from npuval.fabric.pairing import opening_rounds, path_of
 from npuval.fabric.results import PAIRS, Conclusions
-from npuval.models import Hardware, Metric, NodeReport, Result, RunReport, Status, status_of
+from npuval.models import Hardware, Metric, NodeReport, Result, Status, status_of
 from npuval.node.attempts import Attempt
 from npuval.verdicts import judge_alone
+from tests.nights import Nights, brief, run
 
 CARDS = [0, 5]
 NIGHT = 739_000
@@ -37,6 +37,8 @@ class World:
     rails: tuple = (0, 1)
     """Those that the faults are on."""
     wrong_data: bool = False
+    noise: float = 0
+    chance: random.Random = field(default_factory=lambda: random.Random(0))
     rounds: list = field(default_factory=list)
     alone: list = field(default_factory=list)
 
@@ -57,6 +59,7 @@ class World:
                 meeting.failures[rail] = Attempt(result, wrong_data=self.wrong_data)
             else:
                 value = speed * (0.6 if is_slow and rail in self.rails else 1)
+                value *= self.chance.gauss(1, self.noise)
                 meeting.speeds[rail] = Metric(name="bus_bandwidth", value=value, better="higher")
         return meeting
 
@@ -73,7 +76,7 @@ class World:
             for pair in pairs:
                 inquiry.hear(pair, self.meet(pair))
 
-    def report(self, **options):
+    def nodes(self, **options):
         found, nodes = self.night(**options), []
         for name in self.racks:
             results = [attempt.result for attempt in found.attempts(name)]
@@ -82,7 +85,10 @@ class World:
             nodes.append(
                 NodeReport(name=name, status=status_of(results), hardware=hardware, **facts)
             )
-        return judge_alone(RunReport(run_id="r", started_at=datetime.now(UTC), nodes=nodes))
+        return nodes
+
+    def report(self, **options):
+        return judge_alone(run(0, *self.nodes(**options)))
 
     def tried_paths(self, night=NIGHT):
         return [path_of(*pair) for pairs in opening_rounds(self.racks, night) for pair in pairs]
@@ -104,14 +110,15 @@ def outcomes(report):
 
 
 def faulty_world(count, rack_size, seed, faults):
-    """No node is on more than two bad paths, and every bad path is one that the night tries."""
+    """Every bad path is one that the night tries, so no node is on more than two."""
     world, chance = World(cluster(count, rack_size)), random.Random(seed)
     names = chance.sample(list(world.racks), count)
     paths = chance.sample(tried := world.tried_paths(seed), len(tried))
     kinds = [world.broken, world.slow, world.crowded, world.fails_once]
     for _ in range(faults):
-        if source := chance.choice([names, paths]):
-            chance.choice(kinds).add(source.pop())
+        kind = chance.choice(kinds)
+        if source := paths if kind is world.fails_once else chance.choice([names, paths]):
+            kind.add(source.pop())
     world.busy.update(names[: chance.randrange(2)])
     return world
 
@@ -260,6 +267,11 @@ def test_one_hiccup_is_a_note_and_no_finding(count):
     assert "failed once" in report.nodes[1].notes[0]
 
 
+def test_a_hiccup_beside_a_cut_path_does_not_condemn_one_of_three_nodes():
+    world = World(cluster(3), broken={("n0", "n2")}, fails_once={("n0", "n1")})
+    assert findings(world.report()) == [("failure", ["n0", "n2"], [])]
+
+
 def test_wrong_data_stays_failed_though_it_would_not_happen_again():
     world = World(cluster(6), wrong_data=True)
     world.fails_once = {path := world.tried_paths()[0]}
@@ -271,3 +283,26 @@ def test_the_partner_of_a_busy_node_finds_another():
     for node in report.nodes:
         expected = "passed" if int(node.name[1]) % 2 else "skipped"
         assert {result.outcome for result in node.results} == {expected}
+
+
+@pytest.mark.parametrize("rack_size", [None, 4])
+@pytest.mark.parametrize("fault", ["broken", "slow"])
+@pytest.mark.parametrize("part", ["node", "path"])
+def test_a_fault_is_one_finding_from_the_night_it_begins_until_it_ends(rack_size, fault, part):
+    world, nights = World(cluster(12, rack_size), noise=0.005), Nights()
+
+    def night():
+        world.alone.clear()
+        revisit = [tuple(f.nodes) for f in nights.ever.values() if len(f.nodes) == 2]
+        return brief(nights(*world.nodes(night=NIGHT + nights.night, revisit=revisit)))
+
+    assert not any(night() for _ in range(5))
+    culprit = "n1" if part == "node" else world.tried_paths(NIGHT + 5)[0]
+    getattr(world, fault).add(culprit)
+    kind = "failure" if fault == "broken" else "slowdown"
+    names = ["n1"] if part == "node" else list(culprit)
+    for state in ("new", "ongoing", "ongoing", "ongoing"):
+        assert night() == [(state, kind, names, [])]
+    getattr(world, fault).clear()
+    assert night() == [("recovered", kind, names, [])]
+    assert not night()
