@@ -33,7 +33,7 @@ def prefect_server(config: Config, stopped: Callable[[], object] = bool) -> Iter
         flush()
         return
     server = Server.embedded()
-    ours = {
+    ours: dict[Any, str | None] = {
         settings.PREFECT_API_URL: server.api_url,
         settings.PREFECT_API_AUTH_STRING: server.auth_string,
     }

@@ -2,10 +2,11 @@
 
 import contextlib
 from datetime import UTC, datetime, timedelta
+from typing import Any
 from uuid import UUID
 
 from prefect import get_client
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Cancelled, Crashed
 
 from flows.cluster import CLUSTER_FLOW, REFUSED
@@ -18,7 +19,8 @@ from npuval.reports import words
 from tasks.flow_runs import BY_SCHEDULE, alert_about, find, in_state
 from tasks.pulse import RUN_LABEL, Silence, is_cancelled
 
-_FLOWS = [CLUSTER_FLOW, CATCH_UP_FLOW, WATCHDOG_FLOW]
+_WITH_PULSE = [CLUSTER_FLOW, CATCH_UP_FLOW]
+_FLOWS = [*_WITH_PULSE, WATCHDOG_FLOW]
 _OLD_NEWS = timedelta(days=3)
 
 
@@ -37,7 +39,7 @@ class Upkeep:
             state = flow_run.state
             never_began = state and state.is_failed() and RUN_LABEL not in flow_run.labels
             if state and (state.is_crashed() or state.name == REFUSED or never_began):
-                self._mourn(flow_run, state.message or state.name or "")
+                self._report_death(flow_run, state.message or state.name or "")
 
     def _skip_stale_runs(self) -> None:
         """After downtime Prefect would start all that it missed, at once and in working hours."""
@@ -57,32 +59,33 @@ class Upkeep:
                     why = "a later run of the same schedule is due"
                 else:
                     continue
-                state = Cancelled(name="Skipped", message=why)
-                self._client.set_flow_run_state(flow_run.id, state, force=True)
+                self._end(flow_run, Cancelled(name="Skipped", message=why))
                 skipped = True
 
     def _end_dead_runs(self) -> None:
         settings, earlier = self._config.prefect, self._silences
-        live = find(self._client, _FLOWS, state=in_state("PENDING", "RUNNING", "CANCELLING"))
+        live = find(self._client, _WITH_PULSE, state=in_state("PENDING", "RUNNING", "CANCELLING"))
         self._silences = {run.id: earlier.get(run.id) or Silence(settings) for run in live}
         for flow_run in live:
             if not self._silences[flow_run.id].is_too_long(flow_run):
                 continue
             why = f"it gave no sign of life for {settings.silence_seconds:g} s"
             if is_cancelled(flow_run):
-                self._client.set_flow_run_state(flow_run.id, Cancelled(message=why), force=True)
+                self._end(flow_run, Cancelled(message=why))
                 continue
             # The alert first: once the state has changed, nobody looks at this run again.
-            self._mourn(flow_run, why)
-            self._client.set_flow_run_state(flow_run.id, Crashed(message=why), force=True)
+            self._report_death(flow_run, why)
+            self._end(flow_run, Crashed(message=why))
 
-    def _mourn(self, flow_run: FlowRun, why: str) -> None:
+    def _end(self, flow_run: FlowRun, state: State[Any]) -> None:
+        self._client.set_flow_run_state(flow_run.id, state, force=True)
+
+    def _report_death(self, flow_run: FlowRun, why: str) -> None:
         parent = {"any_": [flow_run.id]}
         for node_run in find(
             self._client, [validate_node.name], parent_flow_run_id=parent, state=in_state("RUNNING")
         ):
-            state = Crashed(message="the cluster run has gone")
-            self._client.set_flow_run_state(node_run.id, state, force=True)
+            self._end(node_run, Crashed(message="the cluster run has gone"))
         began = flow_run.start_time or datetime.now(UTC)
         if not flow_run.parameters.get("alert", True) or datetime.now(UTC) - began > _OLD_NEWS:
             return

@@ -47,8 +47,10 @@ class _Worker(ProcessWorker):
 
     # Prefect's worker gives up on a server that stays away, and ends its runs as it goes.
     async def sync_with_backend(self) -> None:
-        with contextlib.suppress(httpx.TransportError):
+        try:
             await super().sync_with_backend()
+        except httpx.HTTPError as error:
+            _warn("could not report to the server", error)
 
     async def get_and_submit_flow_runs(self) -> list[FlowRun]:
         try:

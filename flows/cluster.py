@@ -9,8 +9,9 @@ from typing import Any, Literal
 from uuid import UUID
 
 from prefect import Task, flow
+from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
-from prefect.states import Cancelled, Completed, Crashed, Failed, State
+from prefect.states import Cancelled, Completed, Crashed, Failed
 
 from flows.context import current_run
 from flows.fabric import fabric_applies, validate_fabric
@@ -49,8 +50,8 @@ def validate_cluster(
     Args:
         nodes: The nodes to validate. Leave it empty for all.
         level: About 2, 10 or 60 minutes on a node of 8 cards.
-        checks: Only these checks or groups. Leave it empty for all.
-        skip: Not these checks or groups.
+        checks: Only these groups or checks, which `npuval checks` describes. Empty means all.
+        skip: Not these groups or checks.
         cards: Only these cards, numbered as npu-smi shows them. Leave it empty for all.
         alert: Tell Slack of new and recovered findings.
         baseline: Let this run's measurements enter the baseline.
@@ -73,19 +74,19 @@ def carry_out(run: Run) -> State[Any]:
         try:
             with deadline(run):
                 _validate(run)
+            if run.interrupted == TERMINATED:
+                run.raise_alarm()
+            if not run.so_far().nodes:  # Catching up found none free.
+                run.release()
+                return Completed(name="StillBusy", message="no node has become free")
+            for task in (judge, record, notify):
+                _surely(task, run)
         except UsageError as error:
             run.abandon(error)
             return Failed(name=REFUSED, message=str(error))
         except BaseException as error:
             run.abandon(error)
             raise
-        if run.interrupted == TERMINATED:
-            run.raise_alarm()
-        if not run.so_far().nodes:
-            run.release()
-            return Completed(name="StillBusy", message="no node has become free")
-        for task in (judge, record, notify):
-            _surely(task, run)
     report = run.judge()
     if run.interrupted in (CANCELLED, TERMINATED):
         ending = Cancelled if run.interrupted == CANCELLED else Crashed

@@ -5,9 +5,9 @@ from typing import Any
 
 from prefect import flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.runtime import flow_run
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from flows.cluster import CLUSTER_FLOW, REFUSED, carry_out
 from npuval import slack
@@ -64,7 +64,8 @@ def watchdog() -> State[Any]:
         due = night and night.expected_start_time
         if not night or not due or (last and last >= due - _EARLY):
             return _quiet(client, WATCHDOG_FLOW, "no night was missed")
-        story = ": ".join(filter(None, [night.state_name, night.state and night.state.message]))
+        why = night.state.message if night.state else None
+        story = ": ".join(filter(None, [night.state_name, why]))
         since = f"The last began {words.moment(last)}." if last else "There has never been one."
         text = (
             f"The night of {words.moment(due)} was missed ({words.line(story)}), "

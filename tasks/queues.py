@@ -174,12 +174,13 @@ class _Errand:
     def _call_off(self, client: SyncPrefectClient, flow_run: FlowRun) -> None:
         with display_only("a cancellation"):
             flow_run = client.read_flow_run(flow_run.id)
-            ending = Cancelling if flow_run.state_type is StateType.RUNNING else Cancelled
+            began = flow_run.state_type in (StateType.RUNNING, StateType.CANCELLING)
+            ending = Cancelling if began else Cancelled
             if flow_run.state and not flow_run.state.is_final():
                 client.set_flow_run_state(flow_run.id, ending(message=self._run.interrupted))
             deadline = time.monotonic() + _LAST_WORD_SECONDS
             self._listen(client, flow_run)
-            while ending is Cancelling and time.monotonic() < deadline:
+            while began and time.monotonic() < deadline:
                 if self.news and self.news.finished:
                     return
                 time.sleep(0.5)
