@@ -1,10 +1,9 @@
 """Takes one run through the cluster flow in this process, as `npuval run` does."""
 
 import contextlib
+import logging
 import os
-import threading
 from collections.abc import Callable, Iterator
-from contextvars import copy_context
 from typing import Any, cast
 
 from deployments.environment import bypass_proxy, configured_server, flush, prepare
@@ -24,6 +23,9 @@ def prefect_server(config: Config, stopped: Callable[[], object] = bool) -> Iter
     prepare(config)
     # Prefect's log belongs in its UI; the terminal has our progress and summary.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    # These two would complain at length, there too, about a server that has gone.
+    os.environ.setdefault("PREFECT_INTERNAL_LOGGING_LEVEL", "CRITICAL")
+    logging.raiseExceptions = False
     from prefect import settings
 
     from tasks.base import task_runs
@@ -48,40 +50,36 @@ def run_flow(run: Run) -> RunReport:
     """Inside `prefect_server`. If Prefect fails on the way, the run is finished without it."""
     from flows.cluster import carry_out, validate_cluster
     from flows.context import current_run
-    from tasks.base import server
-
-    raised: list[BaseException] = []
+    from tasks.base import call_flow, server
 
     def call() -> None:
         current_run.set(run)
         chosen = run.selection
-        try:
-            validate_cluster(
-                nodes=[node.name for node in run.config.nodes[:1000]],
-                level=cast(Any, chosen.level),
-                checks=chosen.only,
-                skip=chosen.skip,
-                cards=chosen.cards,
-                alert=run.alert,
-                baseline=run.baseline,
-                return_state=True,
-            )
-        except BaseException as error:
-            raised.append(error)
-            server.is_away = True
-            if not (run.nodes or run.refusal or run.interrupted):
-                carry_out(run)
+        validate_cluster(
+            nodes=[node.name for node in run.config.nodes[:1000]],
+            level=cast(Any, chosen.level),
+            checks=chosen.only,
+            skip=chosen.skip,
+            cards=chosen.cards,
+            alert=run.alert,
+            baseline=run.baseline,
+            return_state=True,
+        )
 
-    if not run.interrupted:
-        # Off the main thread Prefect leaves signals alone, and they stay ours to handle.
-        thread = threading.Thread(target=copy_context().run, args=[call], daemon=True)
-        thread.start()
-        while thread.is_alive():
-            thread.join(0.2)
+    trouble = None
+    try:
+        if not run.interrupted:
+            call_flow(call, lambda: run.is_over)
+    except BaseException as error:  # Prefect's signals, such as Abort, are no Exceptions.
+        trouble = f"failed ({type(error).__name__}: {words.line(error, 200)})"
+        if not (run.nodes or run.refusal or run.interrupted):
+            server.is_away = True
+            carry_out(run)
     if run.refusal:
         raise run.refusal
     report = run.notify()
-    if raised and not run.interrupted:
-        why = f"{type(raised[0]).__name__}: {words.line(raised[0], 200)}"
-        report.problems.append(f"Prefect failed during the run, so its UI lacks some of it: {why}")
+    if (trouble or server.is_away) and not run.interrupted:
+        report.problems.append(
+            f"Prefect {trouble or 'went away'}, so its UI lacks part of this run"
+        )
     return report

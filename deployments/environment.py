@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import json
-import logging
 import os
 import resource
 from collections.abc import Iterator
@@ -119,7 +118,5 @@ def flush() -> None:
 
     from tasks.base import server
 
-    # Both complain at length about a server that has gone.
-    logging.getLogger("prefect._internal").setLevel(logging.CRITICAL)
     for worker in (EventsWorker, APILogWorker):
         worker.drain_all(timeout=1 if server.is_away else _FLUSH_SECONDS, at_exit=False)

@@ -23,7 +23,7 @@ from npuval.reports import words
 from npuval.run import Run
 from npuval.selection import Selection
 from npuval.visits import Target, add_second_measurements
-from tasks.base import display_only, server, step
+from tasks.base import call_flow, display_only, server, step
 from tasks.judge import judge
 from tasks.notify import notify, slack_credentials
 from tasks.pulse import CANCELLED, TERMINATED, deadline, pulse
@@ -130,7 +130,10 @@ def _visit(node: Node) -> None:
     else:
         if not server.is_away:
             with display_only(f"the flow run of {node.name}"):
-                validate_node(node.name, return_state=True)
+                call_flow(
+                    lambda: validate_node(node.name, return_state=True),
+                    lambda: run.is_done_with(node),
+                )
         if node.name not in run.nodes:
             run.validate(node)  # Prefect would not start its flow.
 

@@ -45,7 +45,7 @@ class Run(Visits):
         self._page: str | None = None
         self._in_history = False
         self._history_rests_until = 0.0
-        self._recorded = self._notified = False
+        self._recorded = self.is_over = False
 
     def begin(self) -> None:
         with self._despite_history():
@@ -68,6 +68,9 @@ class Run(Visits):
         """What a worker elsewhere has so far."""
         self.save(node)
         self._shares_done[node.name] = share_done
+
+    def is_done_with(self, node: Node) -> bool:
+        return self._shares_done.get(node.name) == 1
 
     def so_far(self) -> RunReport:
         why = self.interrupted or "the run did not reach it"
@@ -118,12 +121,14 @@ class Run(Visits):
 
     def notify(self) -> RunReport:
         report = self.record()
-        if self._notified or not self.alert:
+        if self.is_over or not self.alert:
+            self.is_over = True
             return report
-        self._notified = True
         history = self.history if self._in_history else None
         problems = slack.notify(report, history, self.config.slack, self.credentials, self._page)
-        return self._note(report, problems)
+        self._note(report, problems)
+        self.is_over = True
+        return report
 
     def abandon(self, error: BaseException) -> None:
         """Keep what had finished. Silence must mean health, so a run that crashed says so."""

@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import logging
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextvars import copy_context
 from typing import ParamSpec, TypeVar
 from uuid import UUID
 
@@ -53,6 +56,26 @@ def display_only(what: str) -> Iterator[None]:
         if isinstance(error, httpx.TransportError):
             server.is_away = True
         log().warning("Prefect did not take %s: %r", what, error)
+
+
+def call_flow(call: Callable[[], object], work_is_done: Callable[[], bool]) -> None:
+    """In a thread, which is left behind if all that remains is to tell a server that is away.
+
+    Off the main thread Prefect also leaves signals alone.
+    """
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
+    while wait([outcome], 0.5).not_done:
+        if server.is_away and work_is_done():
+            return
+    outcome.result()
 
 
 def log() -> "logging.Logger | logging.LoggerAdapter[logging.Logger]":

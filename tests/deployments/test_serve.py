@@ -90,11 +90,14 @@ def test_a_run_with_queued_nodes(cluster):
 
 def test_stale_nights_are_skipped_and_reported_once(cluster):
     served = cluster.served
+    # Or the worker might fetch one in the instant between its tidying up and its poll.
+    served.api.patch("work_pools/npuval", json={"is_paused": True}).raise_for_status()
     nights = [as_if_scheduled(served, "nightly", timedelta(days=days)) for days in (2, 1)]
     for night in nights:
         state = served.ended(night)
         assert state["name"] == "Skipped"
         assert state["message"] == "no worker took it within 60 minutes of its time"
+    served.api.patch("work_pools/npuval", json={"is_paused": False}).raise_for_status()
     with cluster.controller.history() as history:
         waiting = {"message": notice("from the outage")}
         history.outbox.put("alert", waiting, "outage")
@@ -155,7 +158,7 @@ def test_cancelling_ends_every_check_and_keeps_what_had_finished(cluster):
     for name in ("near", "far"):
         node, results = outcomes(report, name)
         assert (node.status, results["tiny.a_passes"]) == ("incomplete", "passed")
-    assert not served.said(report.run_id)
+    assert not served.said(f"Run {report.run_id}:") and not served.said("did not finish")
 
 
 @slow

@@ -57,7 +57,8 @@ def test_a_run_outlives_the_server(tmp_path):
             site.gate("one", "hold").unlink()
             assert run.wait(PATIENCE) == 0, run.errors.read_text()
 
-    assert "Traceback" not in run.errors.read_text()
+    _one, _two, *warnings = run.errors.read_text().splitlines()
+    assert len(warnings) == 1 and "its UI lacks part of this run" in warnings[0]
     for report in (json.loads(run.output.read_text()), site.report().model_dump()):
         assert [(n["status"], len(n["results"])) for n in report["nodes"]] == [("healthy", 4)] * 2
     assert not site.processes()
