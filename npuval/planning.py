@@ -44,7 +44,9 @@ def in_order(checks: Iterable[Check]) -> list[Check]:
 
     def turn(check: Check) -> tuple[bool, ...]:
         group = check.tags[0]
-        return (group != "stack", not check.passive, check.burns, group == "suite", check.measures)
+        if check.burns:  # What is passive among these looks at what the load did.
+            return (True, True, check.passive)
+        return (group != "stack", False, not check.passive, group == "suite", check.measures)
 
     return sorted(checks, key=turn)
 
@@ -52,7 +54,7 @@ def in_order(checks: Iterable[Check]) -> list[Check]:
 def plan(check: Check, node: Usable) -> Step:
     if reason := _does_not_apply(check, node):
         return Step(check, skips=[((), reason)])
-    if check.on is On.NODE or not node.has_npus:
+    if (check.on is On.NODE and check.passive) or not node.has_npus:
         return Step(check, [[()]])
     if check.passive:
         return Step(check, _rounds(check, node.cards, node.family))

@@ -8,15 +8,20 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from npuval.config import Config, Node
+from npuval.errors import UsageError
 from npuval.models import Hardware, NodeReport, Outcome, Result, Status
 from npuval.node.attempts import Attempt
-from npuval.node.session import LOADS, NodeSession
+from npuval.node.session import NodeSession
 from npuval.selection import Selection
 from npuval.visits import Progress, Visits
+from npuval_probe.catalogue import LOADS
 from npuval_probe.check import Check
 
 _TIGHT_SHARE = 0.5
 """A healthy check that uses this much of its deadline will one night run past it."""
+
+
+_UNWELL = {outcome for outcome in Outcome if outcome.is_failure} | {Outcome.INCONCLUSIVE}
 
 
 class Pass(BaseModel):
@@ -70,6 +75,8 @@ class Qualifier(Visits):
     def run_passes(self, repeats: int, announce: Callable[[str], None]) -> Trial:
         node, chosen = self.config.nodes[0].model_copy(update={"share_node": False}), self.selection
         ours = Selection(chosen.level, chosen.only, (*chosen.skip, "suite.*"), chosen.cards)
+        if not any(map(ours.includes, self.shipment.checks.values())):
+            raise UsageError("qualify needs some of npuval's own checks; these leave none")
         plan = [(f"{how} {n + 1}", how) for n in range(repeats) for how in ("fork", "spawn")]
         for name, isolation in plan:
             announce(name)
@@ -97,7 +104,7 @@ class Qualifier(Visits):
 def assess(passes: list[Pass], checks: Mapping[str, Check], config: Config) -> Qualification:
     disagreements = _between_passes(passes) + _with_upstream(passes[0].node, checks)
     results = [result for one in passes for result in one.node.results]
-    failed = {(r.check, *r.devices): r for r in results if r.outcome.is_failure}
+    failed = {(r.check, *r.devices): r for r in results if r.outcome in _UNWELL}
     failures = [f"{r.check} {r.outcome}: {r.reason}" for r in failed.values()]
     cut_short = next((p.node for p in passes if not p.node.status.is_validated), None)
     if cut_short:
@@ -106,7 +113,7 @@ def assess(passes: list[Pass], checks: Mapping[str, Check], config: Config) -> Q
     elif disagreements:
         verdict = "not qualified: results disagree; please attach the bundle to a bug report"
     elif failures:
-        verdict = "not qualified: checks fail every time; if the node is good, that is a bug"
+        verdict = "not qualified: checks fail or are inconclusive; on a good node that is a bug"
     else:
         verdict = f"qualified: {len(passes)} passes agree, and nothing failed"
     first, noise = passes[0].node, _noise(passes)

@@ -30,7 +30,9 @@ class Reservation:
             self._guard = self._start(guard, subprocess.PIPE)
         if not node.reserve:
             return None
-        process = self._start(launch.for_node(node.reserve, node), subprocess.DEVNULL)
+        # Through the shell's exec, which runs a script without a #! line and explains the rest.
+        command = ["sh", "-c", 'exec "$@"', "npuval-reserve", *launch.for_node(node.reserve, node)]
+        process = self._start(command, subprocess.DEVNULL)
         trouble = self._await(process, "reserve", node.connect_seconds)
         if process.returncode > 0 and self._guard and self._guard.stdin:
             # The node is someone else's, and so is any hold on it.

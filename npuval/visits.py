@@ -3,9 +3,10 @@
 import contextlib
 import secrets
 import shlex
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from npuval.config import Config, Node
@@ -52,7 +53,7 @@ class Visits:
         for node in config.nodes:
             if not node.queue:
                 launch.refuse_if_unstartable(node)
-        self.started_at = datetime.now(UTC)
+        self.started_at, self._began = datetime.now(UTC), time.monotonic()
         self.run_id = f"{self.started_at:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
         self.storage = Storage(config)
         self.keeps_passing_logs = False
@@ -162,7 +163,8 @@ class Visits:
         names = [name for name, _ in targets if name in checks and checks[name].on is not On.FABRIC]
         if not names:
             return []
-        only = Selection(self.selection.level, tuple(names), cards=self.selection.cards)
+        cards = {card for _, place in targets for card in place}  # No others: one may have hung.
+        only = Selection(self.selection.level, tuple(names), cards=tuple(sorted(cards)))
         with self.visit(node, only) as session:
             session.discover()
             for check in session.checks:
@@ -174,7 +176,7 @@ class Visits:
         return RunReport(
             run_id=self.run_id,
             started_at=self.started_at,
-            finished_at=datetime.now(UTC),
+            finished_at=self.started_at + timedelta(seconds=time.monotonic() - self._began),
             nodes=nodes,
             level=self.selection.level,
             partial=self.selection.is_partial,
@@ -211,7 +213,7 @@ class Visits:
         if check not in self.shipment.checks:
             check = check.removesuffix(".exit").replace(".import", ".*")
         words += [*config.flags, "--only", check]
-        if result.devices:
+        if result.devices and "digest" not in result.details:  # That takes other cards to judge.
             words += ["--cards", ",".join(map(str, result.devices))]
         if self.selection.level != "standard":
             words += ["--level", self.selection.level]
@@ -247,3 +249,7 @@ def add_second_measurements(node: NodeReport, again: list[Result]) -> None:
     for result in node.results:
         for metric in result.metrics:
             metric.again = values.get((result.check, *result.devices, metric.name), metric.again)
+    # A slow card may be a dying one.
+    if failed := {(r.check, *r.devices): r for r in again if r.outcome.is_failure}:
+        kept = [r for r in node.results if (r.check, *r.devices) not in failed]
+        node.results, node.status = [*kept, *failed.values()], Status.FAILED

@@ -82,6 +82,8 @@ def build_app() -> typer.Typer:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Chinese evidence, on a terminal that has none.
+    # Slurm drains a node on any other status than 0, and our own faults are not the node's.
+    in_prolog = "--prolog" in sys.argv
     try:
         sys.exit(build_app()(args=sys.argv[1:] or ["--help"], standalone_mode=False))
     except UsageError as error:
@@ -92,8 +94,11 @@ def main() -> None:
         os._exit(141)
     except Exception as error:
         # Typer's usage errors have no public base class.
-        if not hasattr(error, "format_message"):
+        if hasattr(error, "format_message"):
+            message = error.format_message()
+        elif in_prolog:
+            message = f"a fault in npuval itself: {error!r}"
+        else:
             raise
-        message = error.format_message()
     warn(f"npuval: {' '.join(message.split())}")
-    sys.exit(2)
+    sys.exit(0 if in_prolog else 2)

@@ -10,6 +10,14 @@ import runpy
 from npuval_probe import checks
 from npuval_probe.check import DECLARED, Check
 
+# The checks that the runner itself leans on.
+LOADS = "stack.loads"
+AS_EXPECTED = "stack.as_expected"
+CANARY = "stack.card_opens"
+FEATURES = "stack.features"
+CLEAN_EXIT = "stack.clean_exit"
+HEALTH = "health.status"
+
 
 @functools.cache
 def built_in() -> dict[str, Check]:

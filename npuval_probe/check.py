@@ -8,6 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Callable, TypeVar
 
+from npuval_probe.features import ON_CARDS
+from npuval_probe.hardware.chips import FAMILIES
+
 if TYPE_CHECKING:
     from npuval_probe.job import Job
 
@@ -24,7 +27,7 @@ HCCL_DEADLINE_SECONDS = 240.0
 class On(enum.Enum):
     """Where a check runs. Each place gets processes and a result of its own."""
 
-    NODE = "once, seeing no card"
+    NODE = "once; unless it is passive, with all free cards"
     CARD = "each card"
     PAIR = "pairs, so that every card takes part"
     EVERY_PAIR = "every pair of cards"
@@ -114,7 +117,7 @@ def check(
     passive    touches no card and no torch, so it also runs on busy cards
     measures   reports speeds: it is pinned to its card's CPUs, and runs before any burn
     alone      what it measures is shared between cards, so its places run one at a time
-    burns      heats the card, so it runs last
+    burns      heats the card, so it runs last; if passive, after those that do
     version    raise it when a change makes old metrics incomparable
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]+(\.[\w-]+)+", name):
@@ -123,7 +126,17 @@ def check(
         raise ValueError(f"{name}: level is one of {', '.join(LEVELS)}, not {level!r}")
     if not isinstance(on, On):
         raise ValueError(f"{name}: `on` is a member of On, not {on!r}")
-    needs = tuple(needs)
+    for word, given in (("tags", tags), ("needs", needs), ("families", families)):
+        if isinstance(given, str):
+            raise ValueError(f"{name}: {word} is a list, as in [{given!r}]")
+    needs, families = tuple(needs), tuple(families)
+    for known, words in ((ON_CARDS, needs), (FAMILIES, families)):
+        for word in set(words).difference(known):
+            raise ValueError(f"{name}: {word!r} is none of {', '.join(known)}")
+    if not isinstance(processes, int) or not 0 <= processes <= 64:
+        raise ValueError(f"{name}: processes is PER_CARD, or 1 to 64, not {processes!r}")
+    if deadline is not None and not (isinstance(deadline, (int, float)) and 0 < deadline <= 86400):
+        raise ValueError(f"{name}: deadline is seconds, up to a day, not {deadline!r}")
     usual_deadline = HCCL_DEADLINE_SECONDS if "collectives" in needs else DEADLINE_SECONDS
 
     def declare(function: Function) -> Function:
@@ -139,8 +152,8 @@ def check(
             tags=(name.partition(".")[0], *(["upstream"] if upstream else []), *tags),
             upstream=(upstream,) if upstream else (),
             needs=needs,
-            families=tuple(families),
-            env=dict(env or {}),
+            families=families,
+            env={key: str(value) for key, value in (env or {}).items()},
             deadline=deadline or usual_deadline,
             host=host,
             passive=passive,

@@ -105,7 +105,8 @@ class Keeper:
         for rank in ranks:
             rank.release()
         if not stopped and any(rank.fell_short for rank in ranks):
-            self._wait(lambda: all(rank.settled for rank in ranks), _STRAGGLER_SECONDS)
+            if not self._wait(lambda: all(rank.settled for rank in ranks), _STRAGGLER_SECONDS):
+                self._dump_stacks()
         elif not stopped and not self._until(self._have_exited, "exit_seconds"):
             stopped = "exit"
         if stopped:

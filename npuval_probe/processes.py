@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
@@ -79,5 +80,13 @@ def _has_children() -> bool:
 
 
 def available_memory_bytes() -> int:
+    """Of the host, or of the container or Slurm job that we are in, whichever is less."""
     with open("/proc/meminfo") as file:
-        return next(int(line.split()[1]) << 10 for line in file if line.startswith("MemAvailable"))
+        limits = [int(line.split()[1]) << 10 for line in file if line.startswith("MemAvailable")]
+    with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:
+        group = Path("/sys/fs/cgroup", file.read().rpartition(":/")[2].strip())
+        version_1 = Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+        for path in [version_1, *(folder / "memory.max" for folder in (group, *group.parents))]:
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int(path.read_text()))
+    return min(limits)

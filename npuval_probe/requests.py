@@ -31,9 +31,10 @@ class Requests:
         """Take the node for this run, unless another run keeps it."""
         if simulate:
             self._simulate(simulate)
-        elif _device_files() or shutil.which("npu-smi"):
-            # Real cards are the same cards under any name and for any controller.
-            identity = os.path.realpath(shutil.which("npu-smi") or "/dev")
+        elif _device_files():
+            identity = "/dev"  # Real cards are the same under any name, and for any controller.
+        elif npu_smi_path := shutil.which("npu-smi"):
+            identity = os.path.realpath(npu_smi_path)
         # An abstract socket is a lock that all users share, and that leaves no file behind.
         name = "\0npuval-" + hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]
         deadline = time.monotonic() + wait_seconds

@@ -84,7 +84,7 @@ def run(job: wire.Message) -> None:
         if thread_errors:
             raise thread_errors[0]
     except BaseException as error:
-        result = _explain(error)
+        result = _explain(error, ours=not job["source"])
     _flush()
     if os.getpid() != pid:
         os._exit(0)  # The check forked, and its child came back here.
@@ -95,6 +95,8 @@ def run(job: wire.Message) -> None:
 
 def _confine(job: wire.Message) -> None:
     inherited_path = os.environ.get("PYTHONPATH", "")
+    # A training container's table would make HCCL dial that job's hosts, not our ranks.
+    os.environ.pop("RANK_TABLE_FILE", None)
     os.environ.update(job["env"])
     if "PYTHONPATH" in job["env"]:
         os.environ["PYTHONPATH"] += os.pathsep + inherited_path
@@ -145,7 +147,7 @@ def _load(job: wire.Message) -> Callable[[Job], None]:
     return function
 
 
-def _explain(error: BaseException) -> wire.Message:
+def _explain(error: BaseException, ours: bool) -> wire.Message:
     if isinstance(error, (Skip, Inconclusive)):
         outcome = "skipped" if isinstance(error, Skip) else "inconclusive"
         return {"outcome": outcome, "reason": _brief(error) or outcome}
@@ -163,7 +165,7 @@ def _explain(error: BaseException) -> wire.Message:
     reason = f"{type(error).__name__}: {_brief(error)}".rstrip(": ")
     if error.__cause__:
         reason += f" ({type(error.__cause__).__name__}: {_brief(error.__cause__)})"
-    if isinstance(error, _PROGRAMMING_ERRORS) and place.filename.startswith(_PROBE_FOLDER):
+    if ours and isinstance(error, _PROGRAMMING_ERRORS) and place.filename.startswith(_PROBE_FOLDER):
         return {"outcome": "inconclusive", "reason": f"a fault in npuval itself: {reason}"}
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     return {"outcome": "errored", "reason": reason, "missing_module": missing}

@@ -80,7 +80,7 @@ def _build(file: dict[str, Any], path: Path) -> Config:
     config = validate(Config, {**file, "nodes": nodes, "this_machine": here, "path": path}, "")
 
     def beside_file(relative: Path | str) -> Path:
-        return path.parent / Path(relative).expanduser()
+        return path.parent / os.path.expanduser(relative)
 
     storage = config.storage
     if storage.url and "://" not in storage.url:

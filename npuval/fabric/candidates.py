@@ -2,8 +2,9 @@
 
 from npuval.config import Node
 from npuval.models import NodeReport, Status
-from npuval.node.session import AS_EXPECTED, NOTHING_CONCLUSIVE
+from npuval.node.session import NOTHING_CONCLUSIVE
 from npuval_probe import catalogue
+from npuval_probe.catalogue import AS_EXPECTED
 from npuval_probe.check import Check
 
 

@@ -22,8 +22,8 @@ class _Report(BaseModel):
     suspects: list[int] = []
     wrong_data: bool = False
     missing_module: str | None = None
-    metrics: list[Metric] = []
-    details: dict[str, int | float | str] = {}
+    metrics: list[Any] = []
+    details: dict[str, Any] = {}
 
 
 class _Rank(BaseModel):
@@ -68,9 +68,7 @@ def read_attempt(job: Message, place: Place, report: object) -> Attempt:
     try:
         seen = _Seen.model_validate(report)
     except ValidationError as error:
-        problem = error.errors()[0]
-        what = f"{'.'.join(map(str, problem['loc'][-3:]))}: {problem['msg']}"
-        return Attempt(result(Outcome.INCONCLUSIVE, f"the check's report is not valid ({what})"))
+        return Attempt(result(Outcome.INCONCLUSIVE, f"its report is not valid ({_problem(error)})"))
 
     reports = [rank.result for rank in seen.ranks if rank.result]
     log = _log(seen)
@@ -81,7 +79,13 @@ def read_attempt(job: Message, place: Place, report: object) -> Attempt:
     if seen.survivors:
         undying = f"process {seen.survivors[0]} would not die"
         outcome, reason = Outcome.TIMED_OUT, f"{reason}; {undying}" if reason else undying
-    first = seen.ranks[0].result if seen.ranks else None
+    first = (seen.ranks[0].result if seen.ranks else None) or _Report(outcome=outcome)
+    metrics = []
+    if outcome is Outcome.PASSED:
+        try:
+            metrics = list(map(Metric.model_validate, first.metrics))
+        except ValidationError as error:
+            outcome, reason = Outcome.INCONCLUSIVE, f"a metric is not valid ({_problem(error)})"
     attempt = Attempt(
         result(
             outcome,
@@ -89,8 +93,8 @@ def read_attempt(job: Message, place: Place, report: object) -> Attempt:
             suspects=sorted(set(suspects)),
             seconds=round(seen.seconds, 3),
             isolation=seen.isolation,
-            metrics=first.metrics if first and outcome is Outcome.PASSED else [],
-            details=first.details if first else {},
+            metrics=metrics,
+            details={k: v if type(v) in (int, float) else str(v) for k, v in first.details.items()},
         ),
         log,
         wrong_data=any(report.wrong_data for report in reports),
@@ -110,7 +114,9 @@ def _judge(job: Message, place: Place, seen: _Seen) -> tuple[Outcome, str | None
     if wrong := [report for report in reports if report.wrong_data]:
         return Outcome.FAILED, wrong[0].reason, [card for r in wrong for card in r.suspects]
     if seen.stopped == "memory":
-        return Outcome.ERRORED, f"was ended for using over {seen.memory_mb:,} MB of host memory", []
+        # Our own check that needs more memory than it may have says nothing of the node.
+        outcome = Outcome.ERRORED if job["source"] else Outcome.INCONCLUSIVE
+        return outcome, f"was ended for using over {seen.memory_mb:,} MB of host memory", []
     for number, rank in ranks:
         if rank.result is None and rank.exit_code is not None:
             cards = _cards_of(job, place, number)
@@ -118,7 +124,10 @@ def _judge(job: Message, place: Place, seen: _Seen) -> tuple[Outcome, str | None
             who = f"process {number + 1} of {len(ranks)}" if len(ranks) > 1 else "the process"
             return outcome, f"{who}{_on(cards)} {_ending(rank.exit_code)} before its result", cards
     if reports:
-        return reports[0].outcome, reports[0].reason, reports[0].suspects
+        # Ranks that give up on a collective were left waiting. The one that says nothing hangs.
+        silent = [n for n, rank in ranks if rank.result is None and job["per_card"]]
+        stuck = [place[n] for n in silent] if place and len(silent) < len(reports) else []
+        return reports[0].outcome, reports[0].reason, reports[0].suspects or stuck
     if seen.stopped == "imports":
         return Outcome.TIMED_OUT, f"hang: imports timed out after {job['import_seconds']:g} s", []
     if seen.stopped == "deadline":
@@ -137,6 +146,11 @@ def _bad_exit(job: Message, place: Place, seen: _Seen) -> tuple[Outcome, str, li
         return Outcome.TIMED_OUT, f"hang at exit{_on(cards)}: the process was {waited}", cards
     outcome = Outcome.CRASHED if code < 0 else Outcome.ERRORED
     return outcome, f"the process{_on(cards)} {_ending(code)} at exit, {after}", cards
+
+
+def _problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc'][-3:]))}: {problem['msg']}"
 
 
 def _cards_of(job: Message, place: Place, rank: int) -> list[int]:

@@ -7,6 +7,7 @@ from npuval.config import Node
 from npuval.node.attempts import Attempt, read_attempt
 from npuval.node.probe import Probe, ProbeError
 from npuval.placement import Place
+from npuval_probe.catalogue import LOADS
 from npuval_probe.check import PER_CARD, Check
 from npuval_probe.hardware.cards import Card
 from npuval_probe.job import Rendezvous
@@ -16,6 +17,10 @@ from npuval_probe.wire import Message
 HOST_RANKS = 2
 EXIT_SECONDS = 30.0
 _KNOWN_BAD_EXIT_SECONDS = 0.3
+
+# These compile each operator at its first use, in every process.
+_COMPILING_FAMILIES = ("910A", "310P", "310B")
+_COMPILING_SECONDS = 120
 
 # HCCL's shortest. Its defaults would let a stuck collective run into our deadline, unexplained.
 _HCCL_TIMEOUTS = {"HCCL_CONNECT_TIMEOUT": "120", "HCCL_EXEC_TIMEOUT": "68"}
@@ -83,7 +88,8 @@ class Jobs:
             env["ASCEND_RT_VISIBLE_DEVICES"] = ",".join(str(card.logical_id) for card in cards)
         # A file's own variables may be ones that are read at import.
         fresh = fresh or bool(source and check.env)
-        deadline = self.node.timeout_seconds or check.deadline
+        compiles = self.family in _COMPILING_FAMILIES and not check.passive
+        deadline = self.node.timeout_seconds or check.deadline + compiles * _COMPILING_SECONDS
         exit_seconds = min(EXIT_SECONDS, max(deadline, 5))
         near = [self.cpus.get(card.card, []) for card in cards]
         return {
@@ -101,7 +107,7 @@ class Jobs:
             "cpus": _pinning(near, processes, per_card) if check.measures and cards else None,
             "rendezvous": rendezvous and asdict(rendezvous),
             "facts": self.facts if check.tags[0] == "stack" else {},
-            "deadline": self.node.import_seconds if check.name == "stack.loads" else deadline,
+            "deadline": self.node.import_seconds if check.name == LOADS else deadline,
             "import_seconds": self.node.import_seconds,
             "exit_seconds": _KNOWN_BAD_EXIT_SECONDS if self.exits_badly(place) else exit_seconds,
             "memory_mb": self.node.memory_mb,

@@ -9,7 +9,6 @@ import re
 import shlex
 import shutil
 import sys
-from pathlib import Path
 
 from npuval.config import Node
 from npuval.errors import UsageError
@@ -106,7 +105,7 @@ def refuse_if_unstartable(node: Node) -> None:
             raise UsageError(f"{node.name}: the program {program[0]!r} is not installed here")
     if node.launcher != "local":
         return
-    if node.setup and not Path(node.setup).expanduser().is_file():
+    if node.setup and not os.path.isfile(os.path.expanduser(node.setup)):
         raise UsageError(f"{node.name}: setup: no such file: {node.setup}")
     python = os.path.expanduser(interpreter(node))
     found_later = "/" not in python and (node.setup or "PATH" in node.env)

@@ -1,6 +1,7 @@
 """Do no harm: which cards are in use or in alarm, read again before every check."""
 
 import time
+from collections.abc import Collection
 
 from npuval.node.probe import Probe
 from npuval.planning import Usable
@@ -17,7 +18,15 @@ class Occupancy:
         self.in_use: str | None = None
         """Why we stepped aside from the whole node, if we did."""
         self.vanished: list[int] = []
+        self.new_alarms: dict[int, str] = {}
+        self._alarmed_before = {card.card for card in cards if is_alarmed(card)}
+        self._running: set[int] = set()
         self._take_in(cards)
+        self._busy_before = set(usable.busy)
+
+    def job_arrived(self, ours: Collection[int]) -> bool:
+        """Whether that is certain. Memory left on a card of `ours` may be our own hung process."""
+        return bool((self._running | (self._usable.busy.keys() - ours)) - self._busy_before)
 
     def refresh(self, settle_seconds: float = _SETTLE_SECONDS) -> None:
         if not self._known or self._usable.no_load:
@@ -45,6 +54,9 @@ class Occupancy:
         usable.busy |= {card.card: why for card in cards if (why := busy_reason(card))}
         for card in filter(is_alarmed, cards):
             usable.barred[(card.card,)] = f"card {card.card} is in {card.health}, so gets no load"
+            if card.card not in self._alarmed_before:
+                self.new_alarms[card.card] = f"card {card.card} went to {card.health} under load"
+        self._running = {card.card for card in cards if card.processes}
         self.vanished = sorted(self._known - {card.card for card in cards})
         if self.vanished:
             # The others may have been renumbered, and a check would land on the wrong one.

@@ -8,12 +8,12 @@ from npuval.models import Outcome, Result, name_cards
 from npuval.node.attempts import HARDWARE_CAUSES, Attempt
 from npuval.node.jobs import Jobs
 from npuval.node.occupancy import Occupancy
+from npuval.node.probe import ProbeError
 from npuval.placement import Place
 from npuval.planning import Step, Usable
+from npuval_probe.catalogue import CANARY, LOADS
 from npuval_probe.check import Check
 from npuval_probe.processes import DYING_SECONDS
-
-CANARY = "stack.card_opens"
 
 # Another job's leftovers. They pass by themselves, and say nothing of the node.
 _PASSING_CAUSES = ("device-busy", "port-in-use")
@@ -41,18 +41,23 @@ class Runner:
 
     def _run_round(self, check: Check, places: list[Place], attempts: list[Attempt]) -> None:
         doubtful = {}
-        for place, attempt in zip(places, self.jobs.run(check, places), strict=True):
+        firsts = self.jobs.run(check, places)
+        forking_on_trial = check.name == CANARY and all(first.went_wrong for first in firsts)
+        for place, attempt in zip(places, firsts, strict=True):
             if attempt.bad_exit and self.jobs.exits_badly(place):
                 attempt.bad_exit = None  # It is reported once.
             # Wrong data stays wrong whatever a rerun says, unless forking itself is on trial.
-            is_final = attempt.survivors or (attempt.wrong_data and check.name != CANARY)
+            is_final = attempt.survivors or (attempt.wrong_data and not forking_on_trial)
             if attempt.went_wrong and not is_final:
                 doubtful[place] = attempt
             else:
                 attempts.append(self._heed(check, place, attempt))
-        if doubtful:
-            confirmed = self._confirm(check, doubtful)
-            attempts += [self._heed(check, place, confirmed[place]) for place in doubtful]
+        try:
+            confirmed = self._confirm(check, doubtful) if doubtful else {}
+        except ProbeError as error:
+            attempts += [_unconfirmed(attempt, str(error)) for attempt in doubtful.values()]
+            raise
+        attempts += [self._heed(check, place, attempt) for place, attempt in confirmed.items()]
 
     def _confirm(self, check: Check, first: dict[Place, Attempt]) -> dict[Place, Attempt]:
         if any(_cause(attempt) == "device-busy" for attempt in first.values()):
@@ -62,14 +67,18 @@ class Runner:
             self.occupancy.refresh(DYING_SECONDS) if hung else self.occupancy.refresh()
         free = [place for place in first if check.passive or not self.usable.refusal(place)]
         second = dict(zip(free, self.jobs.run(check, free, fresh=True), strict=True))
-        if check.name == CANARY and self._forking_is_to_blame(check, first, second):
+        if check.name in (LOADS, CANARY) and self._forking_is_to_blame(check, first, second):
             return first | second
-        return {
-            place: _both(attempt, second[place])
-            if place in second
-            else self._unconfirmed(place, attempt)
-            for place, attempt in first.items()
-        }
+        arrived = self.occupancy.job_arrived({card for place in first for card in place})
+        for place, attempt in first.items():
+            in_use = self.occupancy.in_use or any(card in self.usable.busy for card in place)
+            # A card that hangs can itself leave memory in use, and npu-smi silent.
+            hung = attempt.result.outcome is Outcome.TIMED_OUT
+            if place in second:
+                first[place] = _both(attempt, second[place])
+            elif in_use and (arrived or not hung):
+                first[place] = _unconfirmed(attempt, str(self.usable.refusal(place)))
+        return first
 
     def _forking_is_to_blame(
         self, canary: Check, forked: dict[Place, Attempt], fresh: dict[Place, Attempt]
@@ -88,16 +97,6 @@ class Runner:
         )
         return True
 
-    def _unconfirmed(self, place: Place, attempt: Attempt) -> Attempt:
-        """A failure beside someone's job may be that job's doing."""
-        job_arrived = self.occupancy.in_use or any(card in self.usable.busy for card in place)
-        if job_arrived and not attempt.wrong_data and _cause(attempt) not in HARDWARE_CAUSES:
-            attempt.bad_exit = None
-            if attempt.result.outcome.is_failure:
-                why = f"not confirmed, because {self.usable.refusal(place)}"
-                _restate(attempt.result, Outcome.INCONCLUSIVE, why)
-        return attempt
-
     def _heed(self, check: Check, place: Place, attempt: Attempt) -> Attempt:
         """Spare later checks from what this one ran into."""
         result, barred = attempt.result, self.usable.barred
@@ -110,7 +109,7 @@ class Runner:
             pass  # A suite's hang may well be the test's own.
         elif check.name == CANARY and result.outcome.is_failure and not attempt.wrong_data:
             barred[place] = f"card {place[0]} does not open"
-        elif result.outcome is Outcome.TIMED_OUT:
+        elif result.outcome is Outcome.TIMED_OUT or _waited_in_vain(attempt):
             barred[place] = f"{name_cards([*place])} hung in {check.name}"
             in_hung_pairs = Counter(card for cards in barred if len(cards) == 2 for card in cards)
             for card in (card for card in place if in_hung_pairs[card] > 1):
@@ -125,6 +124,20 @@ def skipped(check: Check, place: Place, reason: str) -> Attempt:
 
 def _cause(attempt: Attempt) -> str:
     return diagnose(attempt.result.reason or "", attempt.log).cause
+
+
+def _waited_in_vain(attempt: Attempt) -> bool:
+    """HCCL's timeout comes before our deadline, but is as long a wait."""
+    return attempt.result.outcome.is_failure and _cause(attempt) == "collective-timeout"
+
+
+def _unconfirmed(attempt: Attempt, why: str) -> Attempt:
+    """Without a rerun, only what cannot be forking's doing or someone's job stays a failure."""
+    if not attempt.wrong_data and _cause(attempt) not in HARDWARE_CAUSES:
+        attempt.bad_exit = None
+        if attempt.result.outcome.is_failure:
+            _restate(attempt.result, Outcome.INCONCLUSIVE, f"not confirmed, because {why}")
+    return attempt
 
 
 def _restate(result: Result, outcome: Outcome, why: str) -> None:
@@ -148,6 +161,8 @@ def _both(first: Attempt, second: Attempt) -> Attempt:
         else:
             _restate(first.result, Outcome.FLAKY, "passed on a rerun")
             first.result.details = second.result.details
+    elif not kept.wrong_data and _cause(kept) in _PASSING_CAUSES:
+        _restate(kept.result, Outcome.INCONCLUSIVE, "another job seems to be in the way")
     kept.log = log
     return kept
 

@@ -18,17 +18,17 @@ from npuval.node.attempts import Attempt
 from npuval.node.jobs import Jobs
 from npuval.node.occupancy import Occupancy
 from npuval.node.probe import CannotStart, Probe, ProbeError, Queued, Unreachable
-from npuval.node.runner import CANARY, Runner, skipped
+from npuval.node.results import Results
+from npuval.node.runner import Runner, skipped
 from npuval.node.suites import list_suites
 from npuval.node.survey import Survey, expectation, hardware_of
 from npuval.placement import Place
 from npuval.selection import Selection
 from npuval.shipment import Shipment
+from npuval_probe.catalogue import AS_EXPECTED, CANARY, FEATURES, HEALTH, LOADS
 from npuval_probe.check import Check, On
 from npuval_probe.hardware.cards import Card
 
-LOADS, AS_EXPECTED, FEATURES = "stack.loads", "stack.as_expected", "stack.features"
-CLEAN_EXIT = "stack.clean_exit"
 NOTHING_CONCLUSIVE = "no check gave a conclusive result"
 
 
@@ -71,12 +71,11 @@ class NodeSession:
         """What the node calls itself."""
         self.usage_error: UsageError | None = None
         self._shipment, self._identity, self._had_npus = shipment, identity, had_npus
-        self._finish = finish
         self._started = time.monotonic()
         self._report = NodeReport(
             name=node.name, status=Status.INCOMPLETE, simulated=bool(node.simulate), rack=node.rack
         )
-        self._results: dict[str, list[Result]] = {}
+        self._results = Results(selection, shipment, finish)
         self._lost: tuple[Status, str] | None = None
         self._runner = self._new_runner([])
 
@@ -100,14 +99,14 @@ class NodeSession:
             try:
                 self._look()
             except CannotStart as error:
-                self._fail(LOADS, str(error), cause="environment")
+                self._results.fail(LOADS, str(error), cause="environment")
                 self.usable.no_load = "the node's Python does not start"
             if touch_cards:
                 self._try_cards()
                 self._choose_checks()
         if self._lost:
             return Branch.ABSENT
-        if any(result.outcome.is_failure for result in self._results.get(LOADS, [])):
+        if any(result.outcome.is_failure for result in self._results.of(LOADS)):
             return Branch.BROKEN
         if self.occupancy.in_use:
             return Branch.BUSY
@@ -126,29 +125,25 @@ class NodeSession:
         return [
             check
             for check in self.checks
-            if check.name not in self._results
-            or any(result.outcome is not Outcome.SKIPPED for result in self._results[check.name])
+            if {result.outcome for result in self._results.of(check.name)} != {Outcome.SKIPPED}
         ]
 
     def validate(self, check: Check, places: list[Place] | None = None) -> list[Result]:
         """Run a check wherever it applies, or only in `places`."""
-        if check.name not in self._results and not self._lost:
+        if not self._results.of(check.name) and not self._lost:
             with self.surviving_loss():
                 self._run(check, places)
-        return self._results.get(check.name, [])
+        return self._results.of(check.name)
 
     def report(self, finished: bool = True) -> NodeReport:
-        results = [
-            result
-            for name, results in self._results.items()
-            for result in results
-            if self._belongs_in_report(name, result)
-        ]
+        results = self._results.reported()
         stopped, reason = self._lost or (None, None)
         if not stopped and self.occupancy.in_use:
             stopped, reason = Status.BUSY, self.occupancy.in_use
         if not stopped and not finished:
             stopped, reason = Status.INCOMPLETE, "the run did not finish"
+        if not stopped and self._results.load_was_inconclusive():
+            stopped, reason = Status.INCOMPLETE, "no check that puts load on it was conclusive"
         status = status_of(results, stopped)
         if status is Status.INCOMPLETE and not reason:
             reason = NOTHING_CONCLUSIVE
@@ -218,41 +213,41 @@ class NodeSession:
         if cause == "device-busy":
             return self.occupancy.step_aside(str(error))
         if cause in ("driver", "environment"):
-            self._fail(LOADS, str(error))
+            self._results.fail(LOADS, str(error))
         else:
             if self.jobs.isolation == "fork" and not self.jobs.preload():
                 self.jobs.isolation = "spawn"  # There the import fails again, and shows why.
             self.jobs.facts = {"why_npus": why_npus, "visible_cards": len(survey.visible_cards)}
-            self._run(self._shipment.checks[LOADS], at_once=True)
-        result = self._results[LOADS][0]
+            self._run(self._shipment.checks[LOADS])
+        result = self._results.of(LOADS)[0]
         found = result.details
         self._report.software |= {k: str(found[k]) for k in ("torch", "torch_npu") if k in found}
-        if "chip" in found:  # npu-smi calls every A3 chip Ascend910.
-            self._report.hardware.chip, self.usable.has_npus = str(found["chip"]), True
         if result.outcome.is_failure:
             self.usable.no_load = "the stack does not load (see stack.loads)"
-            self.usable.has_npus = True
+        self.usable.has_npus = bool(why_npus or found.get("devices"))
         return None
 
     def _try_cards(self) -> None:
         """Every later check leans on these, so they run whatever was selected."""
         checks, hardware = self._shipment.checks, self._report.hardware
+        self._run(checks[CANARY])
+        for result in self._results.of(CANARY):  # npu-smi calls every A3 chip Ascend910.
+            hardware.chip = str(result.details.get("chip", "")) or hardware.chip
         found = {"chip": hardware.chip, "devices": hardware.devices, "cards": [*self.jobs.cards]}
         expected = expectation(self.node).model_dump(exclude_none=True)
         self.jobs.facts = {"expected": expected, "found": self._report.software | found}
-        unknown = self.usable.no_load and (not self.jobs.cards or not self.occupancy.in_use)
-        if unknown:
-            self._record(AS_EXPECTED, [skipped(checks[AS_EXPECTED], (), str(self.usable.no_load))])
+        broken = self._results.of(LOADS)[0].outcome.is_failure if self._results.of(LOADS) else True
+        if broken or (self.usable.has_npus and not self.jobs.cards):
+            self._results.record([skipped(checks[AS_EXPECTED], (), str(self.usable.no_load))])
         else:
             self._run(checks[AS_EXPECTED])
-        self._run(checks[CANARY], at_once=True)
         # One card can speak for the stack; the next is only tried if that one fails to.
         for places in self.plan(replace(checks[FEATURES], alone=True)).rounds[:2]:
             self._run(checks[FEATURES], places)
             self.usable.features = {
-                k: str(v) for k, v in self._results[FEATURES][-1].details.items()
+                k: str(v) for k, v in self._results.of(FEATURES)[-1].details.items()
             }
-            if not self._results[FEATURES][-1].outcome.is_failure:
+            if not self._results.of(FEATURES)[-1].outcome.is_failure:
                 break
 
     def _choose_checks(self) -> None:
@@ -270,66 +265,29 @@ class NodeSession:
             broken = Result(check=name, outcome=Outcome.INCONCLUSIVE, reason=reason)
             listing.instead.append((Check(name, None, tags=("check_file",)), [Attempt(broken)]))
         for check, attempts in listing.instead:
-            self._record(check.name, attempts)
+            self._results.record(attempts)
             chosen.append(check)
-        uninvited = [
-            check
-            for name, check in shipment.checks.items()
-            if check not in chosen
-            and any(self._belongs_in_report(name, r) for r in self._results.get(name, []))
-        ]
+        shown = {result.check for result in self._results.reported()}
+        uninvited = [c for c in shipment.checks.values() if c.name in shown and c not in chosen]
         self.checks = planning.in_order(uninvited + chosen)
 
-    def _run(self, check: Check, places: list[Place] | None = None, at_once: bool = False) -> None:
-        """`at_once`: occupancy has only just been read."""
-        if not at_once and not check.passive and self.plan(check).rounds:
+    def _run(self, check: Check, places: list[Place] | None = None) -> None:
+        if not check.passive and self.plan(check).rounds:
             self.occupancy.refresh()
         step = self.plan(check)
         if places is not None:
-            step = planning.Step(check, [[place] for place in places])
+            step = planning.Step(check, [[p] for p in places if set(p) <= set(self.usable.cards)])
         attempts: list[Attempt] = []
         try:
             self._runner.run(step, attempts)
         finally:
-            self._record(check.name, attempts)
+            self._results.record(attempts)
         if self.occupancy.vanished:
-            self._fail(AS_EXPECTED, str(self.usable.no_load), suspects=self.occupancy.vanished)
-            self.occupancy.vanished = []
-
-    def _record(self, name: str, attempts: list[Attempt]) -> None:
-        """A later result in the same place replaces an earlier one."""
-        for attempt in sorted(attempts, key=lambda attempt: attempt.result.devices):
-            if bad_exit := attempt.bad_exit:
-                attempt.bad_exit = None
-                where = {"check": CLEAN_EXIT, "devices": bad_exit.suspects}
-                own_test = name.startswith("suite.") or name in self._shipment.sources
-                # The operator's own code may be at fault, so that is told under its name.
-                where = {"check": f"{name}.exit"} if own_test else where
-                exit_attempt = Attempt(bad_exit.model_copy(update=where), attempt.log)
-                self._keep(exit_attempt)
-            self._keep(attempt)
-
-    def _keep(self, attempt: Attempt) -> None:
-        result = attempt.result
-        earlier = self._results.setdefault(result.check, [])
-        twin = next((other for other in earlier if other.devices == result.devices), None)
-        if twin and twin.outcome.is_failure:
-            return
-        if twin:
-            earlier.remove(twin)
-        earlier.append(self._finish(attempt))
-
-    def _fail(self, name: str, reason: str, **more: object) -> None:
-        failure = {"check": name, "outcome": Outcome.FAILED, "reason": reason, **more}
-        self._keep(Attempt(Result.model_validate(failure)))
-
-    def _belongs_in_report(self, name: str, result: Result) -> bool:
-        """A check that ran only for discovery's sake shows if it found something."""
-        check = self._shipment.checks.get(name)
-        if check is None or self.selection.includes(check):
-            return True
-        is_news = result.outcome.is_failure or result.outcome is Outcome.FLAKY
-        return is_news and (name in (LOADS, CANARY) or not self.selection.skips(check))
+            self._results.fail(
+                AS_EXPECTED, str(self.usable.no_load), suspects=self.occupancy.vanished
+            )
+        for card, reason in self.occupancy.new_alarms.items():
+            self._results.fail(HEALTH, reason, devices=[card])
 
     def _new_runner(self, cards: list[Card]) -> Runner:
         occupancy = Occupancy(self.probe, self.usable, cards, self.node.share_node)

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from npuval.errors import UsageError
 from npuval_cli import options
 from npuval_cli.output import print_json, print_table, warn
 
@@ -53,29 +52,21 @@ def check(
     from npuval_cli.progress import showing_progress
     from npuval_cli.summary import deliver
 
-    try:
-        selection = overrides.selection_from(level, only, skip, cards)
-        settings = overrides.one_node(load_config(config), node, prolog or bool(simulate))
-        # A queue is only a way for a run to get there, and in a prolog the node is ours already.
-        ours = {"queue": None, **({"reserve": None, "release": None} if prolog else {})}
-        settings = settings.model_copy(
-            update={"nodes": [settings.nodes[0].model_copy(update=ours)]}
-        )
-        settings = overrides.with_flags(
-            settings, suites=suite, python=python, timeout=timeout, simulate=simulate, faults=fault
-        )
-        overrides.refuse_unwritable("--junit", junit)
-        visits = Visits(settings, selection)
-        interrupts = Interrupts(visits.stop)
-        if dry_run:
-            raise typer.Exit(_show_plan(visits, settings.nodes[0], json))
-        with showing_progress(1) as visits.progress:
-            report = _validate(visits, settings.nodes[0])
-    except UsageError as error:
-        if not prolog:
-            raise
-        warn(f"npuval: {error}")  # Our own bad config must not drain the cluster.
-        return
+    selection = overrides.selection_from(level, only, skip, cards)
+    settings = overrides.one_node(load_config(config), node, prolog or bool(simulate))
+    # A queue is only a way for a run to get there, and in a prolog the node is ours already.
+    ours = {"queue": None, **({"reserve": None, "release": None} if prolog else {})}
+    settings = settings.model_copy(update={"nodes": [settings.nodes[0].model_copy(update=ours)]})
+    settings = overrides.with_flags(
+        settings, suites=suite, python=python, timeout=timeout, simulate=simulate, faults=fault
+    )
+    overrides.refuse_unwritable("--junit", junit)
+    visits = Visits(settings, selection)
+    interrupts = Interrupts(visits.stop)
+    if dry_run:
+        raise typer.Exit(_show_plan(visits, settings.nodes[0], json))
+    with showing_progress(1) as visits.progress:
+        report = _validate(visits, settings.nodes[0])
     deliver(report, json, junit)
     if prolog:
         raise typer.Exit(int(report.nodes[0].status is Status.FAILED))

@@ -35,7 +35,12 @@ def _reduce(
     tensor = sent[job.rank].to(dtype).to(job.device)
     if layout is not None:
         tensor = _in_format(tensor, layout)
-    dist.all_reduce(tensor, dist.ReduceOp.AVG if average else dist.ReduceOp.SUM)
+    try:
+        dist.all_reduce(tensor, dist.ReduceOp.AVG if average else dist.ReduceOp.SUM)
+    except RuntimeError as error:
+        if "Cannot use ReduceOp.AVG" in str(error):
+            raise Skip("this torch_npu has no AVG for HCCL") from None
+        raise
     job.synchronize()
     fault = f"wrong {'average' if average else 'sum'} from all_reduce on {job.name()}"
     expect_same(tensor, expected.to(dtype), fault, job.own_card)

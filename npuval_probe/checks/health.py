@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from npuval_probe.check import Failure, Inconclusive, Skip, check
@@ -102,3 +102,12 @@ def network_link(job: Job) -> None:
     job.count("link_flaps", max(ups - is_up, 0))
     if not is_up:
         raise Failure(f"the network port of {job.name()} was up, and is now down", job.own_card)
+
+
+@check("health.after_load", passive=True, burns=True)
+def after_load(job: Job) -> None:
+    """After all the load, the card still has no alarm and no uncorrectable error."""
+    status(job)
+    with suppress(Skip):
+        ecc(job)
+    job.metrics.clear()  # `health.ecc` has the counters.

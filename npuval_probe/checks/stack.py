@@ -24,9 +24,7 @@ def loads(job: Job) -> None:
         return
     job.details["torch_npu"] = str(torch_npu.__version__)
     job.details["devices"] = seen = torch.npu.device_count()
-    if seen:
-        job.details["chip"] = torch.npu.get_device_name(0)
-    elif job.facts["why_npus"]:
+    if not seen and job.facts["why_npus"]:
         raise Failure(f"torch_npu finds no card, though {job.facts['why_npus']}")
     if seen < job.facts["visible_cards"]:
         # Its numbering cannot be trusted then, and a check might land on a card that is in use.
@@ -69,6 +67,7 @@ def card_opens(job: Job) -> None:
     started = time.perf_counter()
     if job.cards:
         torch.npu.set_device(job.index)
+        job.details["chip"] = torch.npu.get_device_name(job.index)
     on_card = data.to(job.device, copy=True)
     job.synchronize()
     job.measure("open", [time.perf_counter() - started], "s", better=None)

@@ -8,12 +8,13 @@ from npuval.errors import UsageError
 from npuval.node_names import expand, fold
 from npuval.selection import Selection, parse_cards
 from npuval_probe.catalogue import built_in
+from npuval_probe.check import check
 
 CHECKS = list(built_in().values())
 
 
 def chosen(**how):
-    return {check.name for check in CHECKS if Selection(**how).includes(check)}
+    return {one.name for one in CHECKS if Selection(**how).includes(one)}
 
 
 def test_a_pattern_is_a_tag_or_a_glob_and_skip_wins():
@@ -74,3 +75,12 @@ def test_any_text_gives_names_that_fold_back_or_a_usage_error(text):
 @given(st.sets(st.integers(0, 99), min_size=1))
 def test_cards_are_read_back(cards):
     assert parse_cards(", ".join(map(str, cards))) == tuple(sorted(cards))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [{"needs": "collectives"}, {"needs": ["hcl"]}, {"families": ["910B"]}, {"deadline": "9"}],
+)
+def test_a_declaration_that_could_never_run_is_refused(how):
+    with pytest.raises(ValueError, match=r"site\.mine"):
+        check("site.mine", **how)

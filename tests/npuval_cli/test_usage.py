@@ -44,6 +44,7 @@ def test_bad_usage_is_one_line(npuval, line, message):
 def test_our_own_bad_config_drains_no_node(npuval):
     Path("npuval.toml").write_text("[slak]")
     assert "slak" in npuval("check", "--prolog", status=0).stderr
+    assert "--levle" in npuval("check", "--prolog", "--levle", status=0).stderr
 
 
 @pytest.mark.parametrize(("fault", "status"), [("busy", 0), ("ecc", 1)])

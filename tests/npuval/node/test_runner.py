@@ -1,11 +1,13 @@
 """When a failure is believed. The checks are real processes, on cards that they never touch."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
 
 from npuval.config import Config
 from npuval.node.occupancy import Occupancy
+from npuval.node.probe import Unreachable
 from npuval.node.runner import Runner
 from npuval.planning import Usable, plan
 from npuval.shipment import Shipment
@@ -13,7 +15,6 @@ from npuval_probe.hardware.cards import Card
 
 CHECKS = """
 import os, time
-from functools import partial
 from npuval_probe.check import On, WrongData, check
 
 def first_time(job):
@@ -33,6 +34,28 @@ def wrong_once(job):
 def port_taken_once(job):
     if first_time(job):
         raise RuntimeError("EJ0003: Failed to bind the IP port")
+
+@check("a.port_taken")
+def port_taken(job):
+    raise RuntimeError("EI0019: the port is taken")
+
+@check("a.times_out_in_hccl", on=On.PAIR)
+def times_out_in_hccl(job):
+    raise RuntimeError("EI0002: the wait for a peer timed out")
+
+@check("a.wrong_and_odd")
+def wrong_and_odd(job):
+    job.measure("speed", [float("nan")], "GB/s")
+    job.details["odd"] = [None]
+    raise WrongData("wrong")
+
+@check("a.takes_the_node_down")
+def takes_the_node_down(job):
+    if first_time(job):
+        raise RuntimeError("error code is 507054")
+    supervisor = open(f"/proc/{os.getppid()}/stat").read().rpartition(")")[2].split()[1]
+    os.kill(int(supervisor), 9)
+    time.sleep(600)
 
 @check("a.hangs_with_card_1", on=On.EVERY_PAIR, deadline=2)
 def hangs(job):
@@ -55,7 +78,9 @@ def run(connect, shipment, tmp_path):
         jobs.cards = {number: Card(number, number, logical_id=number) for number in range(cards)}
         usable, attempts = Usable([*jobs.cards], has_npus=True), []
         runner = Runner(jobs, usable, Occupancy(jobs.probe, usable, [], False), [])
-        runner.run(plan(shipment.checks[name], usable), attempts)
+        results.usable = usable
+        with contextlib.suppress(Unreachable):
+            runner.run(plan(shipment.checks[name], usable), attempts)
         return {tuple(a.result.devices): a.result.outcome for a in attempts}
 
     return results
@@ -83,3 +108,20 @@ def test_a_card_that_hangs_with_two_others_is_tried_with_no_third(run):
     with_it = sorted(outcome for pair, outcome in found.items() if 1 in pair)
     assert with_it == ["skipped", "timed_out", "timed_out"]
     assert {outcome for pair, outcome in found.items() if 1 not in pair} == {"passed"}
+
+
+def test_a_port_that_stays_taken_is_no_verdict_on_the_card(run):
+    assert run("a.port_taken", 1) == {(0,): "inconclusive"}
+
+
+def test_a_hardware_error_is_kept_when_the_node_dies_in_the_rerun(run):
+    assert run("a.takes_the_node_down", 1) == {(0,): "errored"}
+
+
+def test_a_bad_metric_or_detail_hides_no_failure(run):
+    assert run("a.wrong_and_odd", 1) == {(0,): "failed"}
+
+
+def test_hccls_timeout_is_waited_for_twice_and_no_more(run):
+    assert run("a.times_out_in_hccl", 2) == {(0, 1): "errored"}
+    assert run.usable.refusal((0, 1)) and not run.usable.refusal((0,))

@@ -141,3 +141,35 @@ def test_a_failures_command_repeats_it(check, npuval):
     assert again.partition("\n")[0].endswith(" failed (simulated)")
     for part in (failure["reason"], failure["command"], ".npuval.log", "1 failed in"):
         assert part in again
+
+
+def rewrite_npu_smi(old, new, then="pass"):
+    """A check that changes what the simulated npu-smi says from then on, and one after it."""
+    Path("site_checks.py").write_text(
+        "import pathlib, shutil, time\nfrom npuval_probe.check import check\n"
+        "@check('site.first')\ndef first(job):\n"
+        "    tool = pathlib.Path(shutil.which('npu-smi'))\n"
+        f"    tool.write_text(tool.read_text().replace({old!r}, {new!r}))\n    {then}\n"
+        "@check('site.second')\ndef second(job): pass\n"
+    )
+    Path("npuval.toml").write_text('check_files = ["site_checks.py"]')
+
+
+def test_a_card_that_goes_critical_under_load_fails(check):
+    rewrite_npu_smi("OK", "Critical")
+    report = check("910B3x1", None, *only("site", "health.after_load"), status=1)
+    assert [f["check"] for f in failures(report)] == ["health.status", "health.after_load"]
+    assert outcomes(report)["site.second"] == {"skipped"}
+
+
+@pytest.mark.slow
+def test_a_hang_that_silences_npu_smi_is_still_a_hang(check):
+    rewrite_npu_smi("folder=", "exit 1 #", then="time.sleep(600)")
+    report = check("910B3x1", None, "--timeout", 5, *only("site"), status=1)
+    assert outcomes(report) == {"site.first": {"timed_out"}, "site.second": {"skipped"}}
+
+
+def test_passive_passes_do_not_make_up_for_inconclusive_load(check):
+    rewrite_npu_smi("", "", then="from npuval_probe.check import Inconclusive; raise Inconclusive")
+    report = check("910B3x1", None, *only("site.first", "health.status"), status=3)
+    assert report["nodes"][0]["status"] == "incomplete"

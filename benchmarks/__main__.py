@@ -1,0 +1,27 @@
+"""Runs every benchmark. Those that need outside data say so, and go on without it.
+
+UPSTREAM=FOLDER   torch_npu's five test files
+SERIES=FOLDER     the dahu cluster's nights
+"""
+
+import os
+import subprocess
+import sys
+
+upstream, series = os.environ.get("UPSTREAM"), os.environ.get("SERIES")
+BENCHMARKS = {
+    "speed": ["--upstream", upstream] if upstream else [],
+    "scale": [],
+    "fault_table": [],
+    "verdicts": [series] if series else [],
+    "verdicts_scale": [],
+    "report": [],
+    "explain": [],
+}
+
+failed = []
+for name, arguments in BENCHMARKS.items():
+    print(f"\n## {name}\n", flush=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments]).returncode:
+        failed.append(name)
+sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
