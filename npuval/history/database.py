@@ -17,6 +17,7 @@ from npuval.history.packing import REVISION, VERSION_TABLE
 
 LOCK_SECONDS = 120
 CONNECT_SECONDS = 10
+ANSWER_SECONDS = LOCK_SECONDS + 60
 
 _ADVISORY_LOCK = 0x6E707576616C  # "npuval"
 _EXAMPLES = "sqlite:////path/to/history.db or postgresql://user@host/database"
@@ -191,7 +192,9 @@ def _postgresql(url: URL) -> Engine:
         "client_encoding": "utf8",
     }
     try:
-        return create_engine(
+        from npuval.history.watchdog import watch
+
+        engine = create_engine(
             url,
             connect_args={name: value for name, value in limits.items() if name not in url.query},
             pool_pre_ping=True,
@@ -199,3 +202,5 @@ def _postgresql(url: URL) -> Engine:
         )
     except ImportError:
         raise HistoryError("history on PostgreSQL needs: pip install 'npuval[postgres]'") from None
+    watch(engine, ANSWER_SECONDS)
+    return engine

@@ -221,22 +221,9 @@ class History:
     def all_series(
         self, node: str, simulated: bool = False, limit: int = 90
     ) -> dict[tuple[str, tuple[int, ...], str], list[trends.Point]]:
-        """`series` for every (check, devices, metric) of a node, at the cost of one."""
+        """Each (check, devices, metric) over the node's latest `limit` runs, oldest first."""
         with self._database.reading() as connection:
             return dict(trends.series(connection, node, simulated, limit))
-
-    def series(
-        self,
-        node: str,
-        check: str,
-        devices: Sequence[int],
-        metric: str,
-        simulated: bool = False,
-        limit: int = 90,
-    ) -> list[trends.Point]:
-        """One metric over the node's latest `limit` runs, oldest first."""
-        key = check, tuple(sorted(devices)), metric
-        return self.all_series(node, simulated, limit).get(key, [])
 
     def offenders(self, days: float = 90) -> list[trends.Offender]:
         """Nodes, cards and links with several findings in the days before the latest run."""

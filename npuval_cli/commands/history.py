@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from npuval.errors import UsageError, near_miss
+from npuval.node_names import expand, fold
 from npuval_cli.options import ConfigFile, Json
 from npuval_cli.output import print_json, print_table, say, warn
 
@@ -240,7 +241,6 @@ def _resolve(
 ) -> "tuple[Finding | None, list[str]]":
     """The finding or the nodes that `target` names."""
     from npuval.config import load_config
-    from npuval.node_names import expand
 
     ever = store.findings(all=True)
     if finding := next((f for f in ever if f.id == target.lower()), None):
@@ -341,8 +341,6 @@ def _matches(pattern: str | None, check: str | None) -> bool:
 
 
 def _fold(names: "list[str] | frozenset[str]") -> str:
-    from npuval.node_names import fold
-
     return next(iter(names)) if len(names) == 1 else fold(names)
 
 

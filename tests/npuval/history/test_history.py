@@ -1,7 +1,9 @@
 """Everything here runs on SQLite and on a real PostgreSQL."""
 
 import math
+import os
 import random
+import signal
 import subprocess
 import sys
 import uuid
@@ -13,7 +15,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import create_engine, text
 
-from npuval.history import History, HistoryError, schema
+from npuval.history import History, HistoryError, database, schema
 from npuval.history.glance import glance
 from npuval.history.packing import VERSION_TABLE
 from npuval.history.store import Arrival
@@ -158,11 +160,11 @@ def test_a_suspect_is_named_without_storing_anything(history):
 
 def test_a_series_has_its_band_and_software_changes(history):
     bring(history, slowing(12))
-    points = history.series("n1", "memory.speed", [1], "speed", limit=4)
+    points = history.all_series("n1", limit=4)["memory.speed", (1,), "speed"]
     assert [point.changed for point in points] == [{}, {}, {"cann": ("8", "9")}, {}]
     last = points[-1]
     assert last.value < last.low < last.baseline < last.high and round(last.baseline) == 100
-    assert history.series("n1", "memory.speed", [1], "speed", simulated=True) == []
+    assert history.all_series("n1", simulated=True) == {}
 
 
 def test_imports_in_any_order_and_twice_give_the_same_findings_and_no_alert(history, tmp_path):
@@ -269,3 +271,19 @@ def test_a_wrong_password_is_not_repeated(server):
     with pytest.raises(HistoryError, match="authentication failed") as caught:
         History(server.replace(PASSWORD, "hunter2"))
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_server_that_freezes_after_connecting_is_given_up_on(server, monkeypatch):
+    History(server).close()
+    monkeypatch.setattr(database, "ANSWER_SECONDS", 3)
+    opened = database.Database(server)
+    with pytest.raises(HistoryError, match="no answer in 3 s"), opened.reading() as connection:
+        backend = connection.scalar(text("SELECT pg_backend_pid()"))
+        os.kill(backend, signal.SIGSTOP)
+        try:
+            connection.scalar(text("SELECT 1"))
+        finally:
+            os.kill(backend, signal.SIGCONT)
+    with opened.reading() as connection:
+        assert connection.scalar(text("SELECT pg_backend_pid()")) != backend
+    opened.engine.dispose()
