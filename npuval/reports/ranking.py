@@ -6,6 +6,7 @@ from typing import Literal
 
 from npuval.models import Finding, FindingKind, NodeReport, Result, RunReport, Status
 from npuval.verdicts.cases import worst_first
+from npuval.verdicts.trouble import PERFORMANCE
 
 Severity = Literal["critical", "warning", "notice"]
 
@@ -23,7 +24,7 @@ _STATUSES = list(Status)
 
 def is_slow(finding: Finding) -> bool:
     """Whether it is an open finding about performance."""
-    return finding.kind in ("slowdown", "outlier", "drift") and finding.state != "recovered"
+    return finding.kind in PERFORMANCE and finding.state != "recovered"
 
 
 def worst_nodes(nodes: Iterable[NodeReport]) -> list[NodeReport]:

@@ -23,13 +23,14 @@ def advance(reading: Reading, memory: NodeMemory, learn: bool, settings: Verdict
     series.slow_nights = series.slow_nights + 1 if slow else 0
     series.outlier_nights = series.outlier_nights + 1 if outlying else 0
 
-    if slow and _is_confirmed(reading):
+    if slow and _is_confirmed(reading, settings):
         _raise_slowdown(reading, memory)
         return True
     if series.alarm:
         _try_to_recover(reading, series.alarm)
         return False
-    if outlying and (reading.metric.again is not None or series.outlier_nights >= 2):
+    # What has just left its own baseline is a slowdown or a dip, however it stands to its peers.
+    if outlying and not slow and (reading.metric.again is not None or series.outlier_nights >= 2):
         _raise_outlier(reading)
         return True
     if _has_drifted(reading, settings):
@@ -40,7 +41,7 @@ def advance(reading: Reading, memory: NodeMemory, learn: bool, settings: Verdict
     return False
 
 
-def _is_confirmed(reading: Reading) -> bool:
+def _is_confirmed(reading: Reading, settings: VerdictSettings) -> bool:
     series = reading.series
     if reading.metric.again is not None or series.slow_nights >= 3:
         return True
@@ -49,10 +50,13 @@ def _is_confirmed(reading: Reading) -> bool:
         return False
     if reading.normal is None or series.alarm:
         return True
-    # Two bad nights that are unlike each other are more often a dip beside ordinary noise.
+    noise = reading.noise
     lesser, greater = sorted(cost - reading.normal for cost in series.recent[-2:])
-    alike = greater - lesser < 3.5 * reading.noise
-    return lesser > 4.5 * reading.noise or (alike and lesser + greater > 7.3 * reading.noise)
+    # Two bad nights that are unlike each other are more often a dip beside noise, or two dips.
+    alike = greater - lesser < 3.5 * noise or (lesser > 4.5 * noise and greater < 2.5 * lesser)
+    # Real noise has heavy tails, which reach just past the floor twice in a row now and then.
+    enough = max(3.65 * noise, 1.8 * statistics.gap(settings.slowdown_percent))
+    return alike and (lesser > 6.5 * noise or (lesser + greater) / 2 > enough)
 
 
 def _raise_slowdown(reading: Reading, memory: NodeMemory) -> None:
@@ -62,7 +66,7 @@ def _raise_slowdown(reading: Reading, memory: NodeMemory) -> None:
     if alarm := series.alarm:
         before = series.software[-nights - 1] if len(series.software) > nights else None
         alarm.kind, alarm.level, alarm.steps = "slowdown", level, alarm.steps + 1
-        alarm.changed = memory.changes(before)
+        alarm.changed, alarm.fleet_wide = memory.changes(before), reading.fell_with_fleet(level)
         alarm.good_nights = series.slow_nights = 0
         return
     assert reading.normal is not None
@@ -122,6 +126,7 @@ def _raise(reading: Reading, memory: NodeMemory, alarm: Alarm, start: statistics
         last_good = series.software[max(start.index - 1, 0)]
         alarm.changed = memory.changes(last_good)
     alarm.creeping = start.gradual or _was_creeping(series, alarm)
+    alarm.fleet_wide = reading.fell_with_fleet(alarm.level)
     # The first nights of the decline passed as good ones.
     declined = {cost for cost in series.recent[start.index :] if cost > alarm.normal}
     limit = alarm.normal + (alarm.margin / 2 if start.gradual else alarm.margin)

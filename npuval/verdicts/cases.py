@@ -7,7 +7,7 @@ from datetime import datetime
 
 from npuval.models import Finding, FindingKind, RunReport
 from npuval.verdicts.memory import Case, Member, NodeKey, Past
-from npuval.verdicts.trouble import PERFORMANCE, Trouble
+from npuval.verdicts.trouble import CROWD, INCONCLUSIVE, PERFORMANCE, Trouble, most_of
 
 SEVERITY: list[FindingKind] = [
     "failure",
@@ -19,7 +19,6 @@ SEVERITY: list[FindingKind] = [
     "coverage",
 ]
 
-CROWD = 3
 SETTLING_RUNS = 7
 """For this long, more of a node that turns out slow is the same slowdown seen more fully."""
 
@@ -58,7 +57,9 @@ def describe(case: Case) -> None:
     finding.check = next(iter(finding.checks), None)
     finding.summary = first.text
     if len(members) > 1 and first.scope != "path":
-        finding.summary = f"{len(members)} nodes, such as {finding.nodes[0]}: {first.text}"
+        # What the nodes have in common is the cause, so no card or link needs to stand out.
+        text = first.text.replace(INCONCLUSIVE, "")
+        finding.summary = f"{len(members)} nodes, such as {finding.nodes[0]}: {text}"
 
 
 class Docket:
@@ -102,8 +103,12 @@ class Docket:
         crowds: dict[tuple[str, bool, str | None], set[str]] = defaultdict(set)
         for (name, simulated), trouble in self._unexplained:
             crowds[trouble.kind, simulated, trouble.likeness].add(name)
+        declining = {(t.kind, node[1], t.likeness) for node, t in self._unexplained if t.fleet_wide}
         for node, trouble in sorted(self._unexplained, key=lambda pair: not pair[1].shared_by):
-            crowd = len(crowds[trouble.kind, node[1], trouble.likeness])
+            alike = trouble.kind, node[1], trouble.likeness
+            crowd = len(crowds[alike])
+            # When most nodes fall in one night, those that fall furthest have the same cause.
+            trouble.fleet_wide |= alike in declining and crowd >= most_of(self._node_count[node[1]])
             self._add(self._case_for(node, trouble, crowd), node, trouble)
         recovered: list[Case] = []
         absorbed: list[Case] = []
@@ -138,7 +143,8 @@ class Docket:
                 if (overlaps and (settling or same_place)) or (same_place and not news):
                     return case
                 # The cards of a node that declines slowly cross the line weeks apart.
-                declining = trouble.creeping and (settling or finding.kind == "drift")
+                fuller = settling and not trouble.fleet_wide
+                declining = trouble.creeping and (fuller or finding.kind == "drift")
                 if declining and not news and trouble.checks[0] in member.checks:
                     return case
             elif same_place and (overlaps or (member.devices and trouble.kind != "coverage")):
@@ -160,9 +166,10 @@ class Docket:
             known = self._shared.get((family, simulated, earlier))
             if known and trouble.checks[0] in known.finding.checks:
                 shared_by = earlier
+        if not shared_by and trouble.fleet_wide:
+            shared_by = "the whole fleet, again" if trouble.worse else "the whole fleet"
         if not shared_by and trouble.likeness:
-            # Cards slow down one by one all the time, so it takes most of the fleet.
-            most = max(CROWD, self._node_count[simulated] // 2) + 1
+            most = most_of(self._node_count[simulated])
             begun = self._shared.get((family, simulated, alike))
             late = begun and (self._now - begun.finding.first_seen).days < 3
             if crowd >= (most if trouble.kind in PERFORMANCE else CROWD) or late:

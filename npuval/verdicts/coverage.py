@@ -65,6 +65,8 @@ def judge(
     fleet: Upgrades,
     settings: VerdictSettings,
 ) -> Iterator[Trouble]:
+    if report.interrupted and node.status is Status.INCOMPLETE and not node.results:
+        return  # The run ended before it could tell whether the node answers.
     memory.unreachable = node.status is Status.UNREACHABLE
     if memory.unreachable:
         reason = first_line(node.reason)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 from npuval.models import NodeReport, Outcome, Result, RunReport
 from npuval.verdicts.blame import Blame, Trial, blame
+from npuval.verdicts.implied import IMPORT, passed_unseen
 from npuval.verdicts.memory import NodeMemory, Ran, Trail
 from npuval.verdicts.trouble import (
     FORGET_AFTER_RUNS,
+    INCONCLUSIVE,
     Trouble,
     cards_of,
     depth,
@@ -17,6 +19,7 @@ from npuval.verdicts.trouble import (
     place,
     ran_everything,
     upgrade,
+    was_skipped,
 )
 
 TRAIL_RUNS = 14
@@ -64,6 +67,11 @@ def judge(report: RunReport, node: NodeReport, memory: NodeMemory, paths: Paths)
             _note_bad(trail, bad[key], memory)
         elif _passed(trail, by_check[trail.check]):
             _note_pass(trail)
+        elif passed_unseen(trail, node, by_check):
+            _note_pass(trail)
+            # It only ever showed by failing, so a skip in its place is no loss of coverage.
+            if key in memory.ran and memory.ran[key].passed_on is None:
+                del memory.ran[key]
         elif whole and depth(report) >= trail.level and _has_left(trail, by_check[trail.check]):
             trail.missed += 1
         if trail.missed >= FORGET_AFTER_RUNS or not trail.outcomes.strip("p"):
@@ -88,7 +96,9 @@ def _passed(trail: Trail, results: list[Result]) -> bool:
 
 def _has_left(trail: Trail, results: list[Result]) -> bool:
     # Pairings rotate, so a path that goes untried may well still be bad.
-    return not trail.peer and all(result.devices != trail.devices for result in results)
+    if trail.peer or was_skipped(trail.check, trail.devices, results):
+        return False
+    return all(result.devices != trail.devices for result in results)
 
 
 def _episodes(trail: Trail) -> int:
@@ -99,7 +109,10 @@ def _note_bad(trail: Trail, result: Result, memory: NodeMemory) -> None:
     if trail.kind is None:
         ran = memory.ran.get(place(trail.check, trail.devices))
         passed_on = ran.passed_on if ran else None
-        trail.changed = memory.changes(passed_on)
+        # Some checks only show when they fail, so the node's last good run stands in.
+        stacks = (other.passed_on for other in memory.ran.values() if other.passed_on is not None)
+        last_good = max(stacks, default=None) if passed_on is None else passed_on
+        trail.changed = memory.changes(last_good)
         # A check that never passed says nothing new about a node that is already failing.
         failing = (other.since for other in memory.trails.values() if other.kind == "failure")
         trail.since = memory.runs if passed_on is not None else next(failing, memory.runs)
@@ -182,8 +195,8 @@ def _trouble(found: Blame, keys: list[str], bad: dict[str, Result], memory: Node
         text += f", as {'did' if trail.kind == 'failure' else 'are'} {len(checks) - 1} more"
     if result.reason:
         text += f": {first_line(result.reason)}"
-    if found.scope == "inconclusive":
-        text += " (inconclusive: no one card or link stands out)"
+    if found.scope == "inconclusive" and not result.check.endswith(IMPORT):
+        text += INCONCLUSIVE
     shared_by = None
     if trail.changed and not (result.cause or "").startswith("hardware"):
         # One card's failure may only happen to follow an upgrade, so it must match in its check.

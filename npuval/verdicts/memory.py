@@ -29,6 +29,8 @@ class Alarm:
     steps: int = 0
     """How often it has fallen further since. Each step is a finding of its own."""
     good_nights: int = 0
+    fleet_wide: bool = False
+    """Most nodes had declined with it, though they may cross the line weeks apart."""
 
 
 @dataclass(slots=True)

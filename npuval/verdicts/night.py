@@ -107,12 +107,14 @@ def _meet(report: RunReport, past: Past) -> list[tuple[NodeReport, NodeMemory]]:
     nodes = []
     for node in report.nodes:
         memory = past.nodes.setdefault((node.name, node.simulated), NodeMemory())
-        chip = node.hardware.chip
-        if chip and memory.chip and chip != memory.chip and node.status.is_validated:
-            memory = past.nodes[node.name, node.simulated] = NodeMemory(runs=memory.runs)
-        memory.runs += 1
         if node.status.is_validated:
-            memory.chip = chip or memory.chip
+            # Without a working stack, npu-smi gives only the start of some chips' names.
+            short, full = sorted([node.hardware.chip or "", memory.chip or ""], key=len)
+            if not full.startswith(short):
+                memory = past.nodes[node.name, node.simulated] = NodeMemory(runs=memory.runs)
+                full = node.hardware.chip or ""
+            memory.chip = full
+        memory.runs += 1
         if replaced := _replaced_cards(node, memory):
             for table in (memory.series, memory.trails, memory.counters, memory.ran):
                 for key in [key for key, entry in table.items() if replaced & set(entry.devices)]:

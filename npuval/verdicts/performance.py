@@ -11,12 +11,14 @@ from npuval.verdicts.memory import Alarm, NodeMemory
 from npuval.verdicts.readings import Reading
 from npuval.verdicts.trouble import (
     FORGET_AFTER_RUNS,
+    INCONCLUSIVE,
     Trouble,
     cards_of,
     depth,
     name_place,
     ran_everything,
     upgrade,
+    was_skipped,
 )
 
 FORGET_QUIET_AFTER_RUNS = 365
@@ -47,11 +49,12 @@ def judge(
     began = [alarms.advance(reading, memory, report.baseline, settings) for reading in sound]
     _forget_unmeasured(report, node, memory, readings)
 
-    by_cause: dict[tuple[str | None, int], list[_Alarmed]] = defaultdict(list)
+    by_cause: dict[tuple[str | bool, int], list[_Alarmed]] = defaultdict(list)
     for reading in sound:
         alarm = reading.series.alarm
         if alarm and not alarms.is_back(reading, alarm):
-            by_cause[upgrade(alarm.changed), alarm.steps].append((reading, alarm))
+            cause = upgrade(alarm.changed) or alarm.fleet_wide
+            by_cause[cause, alarm.steps].append((reading, alarm))
     for alarmed in by_cause.values():
         # What is not confirmed yet still helps to place what is.
         trials = [_trial(reading, bad=True) for reading, _ in alarmed]
@@ -88,6 +91,8 @@ def _forget_unmeasured(
     whole = ran_everything(report, node)
     for key in memory.series.keys() - measured:
         series = memory.series[key]
+        if series.alarm and was_skipped(series.check, series.devices, node.results):
+            continue
         if level >= series.level and (whole or key.rpartition("|")[0] in replaced):
             series.missed += 1
         if series.missed >= (FORGET_AFTER_RUNS if series.alarm else FORGET_QUIET_AFTER_RUNS):
@@ -121,7 +126,7 @@ def _trouble(
     if len(alarmed) > 1:
         text += f"; {len(alarmed)} measurements are affected"
     if found.scope == "inconclusive" and len(node.hardware.cards or result.devices) > 2:
-        text += " (inconclusive: no one card or link stands out)"
+        text += INCONCLUSIVE
     trouble = Trouble(
         kind=alarm.kind,
         signs={f"slow {alarm.steps} {reading.key}" for reading, alarm in alarmed},
@@ -132,6 +137,7 @@ def _trouble(
         changed=alarm.changed,
         shared_by=upgrade(alarm.changed),
         likeness=None if alarm.kind == "outlier" else result.check,
+        fleet_wide=alarm.fleet_wide,
         creeping=alarm.creeping,
         worse=alarm.steps > 0,
         result=result,

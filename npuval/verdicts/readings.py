@@ -7,7 +7,7 @@ from npuval.config.verdicts import VerdictSettings
 from npuval.models import Metric, NodeReport, Outcome, Result
 from npuval.verdicts import statistics
 from npuval.verdicts.memory import NodeKey, NodeMemory, Series
-from npuval.verdicts.trouble import place
+from npuval.verdicts.trouble import most_of, place
 
 HOST_NIGHTS = 7
 """A CPU's timings depend on whatever else runs there, so its baseline needs this many nights."""
@@ -33,6 +33,12 @@ class Reading:
     peer_normal: float | None = None
     peer_margin: float = 0.0
     peers: int = 0
+    fleet_loss: float = 0.0
+    """What most nodes have lost in this metric since their best, if that is more than a trifle."""
+
+    @property
+    def best(self) -> float | None:
+        return self.normal if self.series.best is None else self.series.best
 
     def is_slow(self, cost: float) -> bool:
         if self.fallen_from is not None:
@@ -43,6 +49,12 @@ class Reading:
         if self.peer_normal is None or self.series.accepted:
             return False
         return cost - self.peer_normal > self.peer_margin
+
+    def fell_with_fleet(self, cost: float) -> bool:
+        """Whether the fleet's loss is most of its own, or leaves too little to be a finding."""
+        if not self.fleet_loss or self.best is None:
+            return False
+        return cost - self.best - self.fleet_loss < max(self.margin, self.fleet_loss)
 
     @property
     def is_suspect(self) -> bool:
@@ -73,6 +85,7 @@ def read(
     }
     for group in alike.values():
         _set_baselines(group, settings)
+        _set_fleet_loss(group, settings)
         peers: dict[object, list[Reading]] = defaultdict(list)
         for reading, node, _ in group:
             if not _is_host(node, reading):
@@ -136,6 +149,20 @@ def _set_baselines(
             step = 1.5 * reading.margin
             step = step if upgraded else max(step, FURTHER_FALL)
             reading.fallen_from = max(lately, series.alarm.level) + step
+
+
+def _set_fleet_loss(
+    group: list[tuple[Reading, NodeReport, NodeMemory]], settings: VerdictSettings
+) -> None:
+    by_node: dict[str, list[float]] = defaultdict(list)
+    for reading, node, _ in group:
+        if (best := reading.best) is not None:
+            by_node[node.name].append(reading.cost - best)
+    losses = sorted(map(statistics.median, by_node.values()))
+    most = most_of(len(losses))
+    if most <= len(losses) and losses[-most] > statistics.gap(settings.slowdown_percent) / 2:
+        for reading, _, _ in group:
+            reading.fleet_loss = losses[-most]
 
 
 def _set_peers(readings: list[Reading], settings: VerdictSettings) -> None:

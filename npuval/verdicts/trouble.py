@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from npuval.models import FindingKind, NodeReport, Result, RunReport, name_cards
+from npuval.models import FindingKind, NodeReport, Outcome, Result, RunReport, name_cards
 from npuval.verdicts.memory import Changes, Scope
 from npuval_probe.check import LEVELS
 
 PERFORMANCE = ("slowdown", "outlier", "drift")
 
+INCONCLUSIVE = " (inconclusive: no one card or link stands out)"
+
+CROWD = 3
 FORGET_AFTER_RUNS = 7
 """What this many whole runs no longer include has left the catalogue."""
 
@@ -30,6 +33,7 @@ class Trouble:
     """Earlier changes, which explain it if they are known to have harmed this check elsewhere."""
     likeness: str | None = None
     """Without one: a crowd of nodes that begin to look alike in one run has one cause too."""
+    fleet_wide: bool = False
     creeping: bool = False
     worse: bool = False
     """A further fall of what is already reported."""
@@ -59,6 +63,11 @@ def upgrade(changed: Changes) -> str | None:
     )
 
 
+def most_of(nodes: int) -> int:
+    """How many must slow down together to have one cause. Single cards do so all the time."""
+    return max(CROWD, nodes // 2) + 1
+
+
 def depth(report: RunReport) -> int:
     return LEVELS.index(report.level if report.level in LEVELS else "standard")
 
@@ -68,6 +77,16 @@ def ran_everything(report: RunReport, node: NodeReport) -> bool:
     whole = report.level is not None and not report.partial and not report.interrupted
     concluded = all(r.outcome.is_conclusive or r.outcome == "skipped" for r in node.results)
     return whole and concluded and node.status == "healthy"
+
+
+def was_skipped(check: str, devices: list[int], results: Iterable[Result]) -> bool:
+    """Such as on a busy card. The check is still in the catalogue, and has cleared nothing."""
+    return any(
+        result.check == check
+        and result.outcome is Outcome.SKIPPED
+        and not (result.devices and devices and set(devices).isdisjoint(result.devices))
+        for result in results
+    )
 
 
 def cards_of(node: NodeReport) -> set[int]:

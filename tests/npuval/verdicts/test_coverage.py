@@ -1,7 +1,7 @@
 import pytest
 
-from npuval.models import Metric
-from tests.nights import Nights, brief, node, result
+from npuval.models import Hardware, Metric
+from tests.nights import Nights, brief, measured, node, result
 
 
 def with_cards(cards, *more):
@@ -134,3 +134,40 @@ def test_a_few_corrected_memory_errors_are_normal():
     night = Nights()
     found = [len(night(counting("hbm_single_bit_errors", value))) for value in (0, 3, 9, 400)]
     assert found == [0, 0, 0, 1]
+
+
+def test_a_run_that_ended_before_it_reached_a_silent_node_does_not_recover_it():
+    night = Nights()
+    night(node("n1", status="unreachable"))
+    (finding,) = night(node("n1", status="incomplete"), interrupted="the run was cancelled")
+    assert (finding.kind, finding.state) == ("unreachable", "ongoing")
+
+
+def test_a_card_that_stays_busy_on_a_shared_node_recovers_nothing():
+    night = Nights()
+    for value in [100] * 8 + [70] * 2:
+        results = [measured("memory.speed", [0], value), result("ipc.event", [1, 2], "failed")]
+        night(node("n1", results, 4), level="standard")
+    skips = [
+        result(check, [card], "skipped", reason=f"card {card} runs 1 process")
+        for card, check in enumerate(["memory.speed", "ipc.event"])
+    ]
+    for _ in range(9):
+        night(node("n1", [*skips, result("ipc.event", [2, 3])], 4), level="standard")
+    assert [(f.kind, f.state) for f in night.ever.values()] == [
+        ("failure", "ongoing"),
+        ("slowdown", "ongoing"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("chip", "changed"), [("Ascend910", {"cann": ("8.5.0", "9")}), ("Ascend910B3", {})]
+)
+def test_a_broken_stack_that_hides_the_chips_full_name_is_no_new_hardware(chip, changed):
+    night = Nights()
+    night(node("n1", [result("stack.loads")], hardware=Hardware(chip="Ascend910_9392", devices=2)))
+    broken = [result("stack.loads", [], "errored")]
+    (finding,) = night(
+        node("n1", broken, 2, {"cann": "9"}, hardware=Hardware(chip=chip, devices=2))
+    )
+    assert finding.changed == changed

@@ -235,3 +235,49 @@ def test_any_finite_values_give_a_valid_report(nights, lower):
         ]
         night(node("n1", results))
         assert RunReport.model_validate_json(night.report.model_dump_json()) == night.report
+
+
+@pytest.mark.parametrize(("before", "last"), [(95, 95), (93, 50), (83, 50)])
+def test_two_bad_nights_that_are_marginal_or_unlike_wait_for_a_third(before, last):
+    def after(*values):
+        night = Nights()
+        for value in [99, 100, 101] * 10 + [*values]:
+            found = night(night.speeds("n1", 100, value, *[100] * 6, noise=0))
+        return found
+
+    assert after(before, last) == []
+    assert brief(after(before, last, before)) == [("new", "slowdown", ["n1"], [1])]
+
+
+def test_a_fleet_that_declines_together_is_one_finding_and_a_card_of_its_own_is_another():
+    night = Nights(seed=3)
+    for index in range(45):
+        levels = [[100 - (0.3 + n / 50) * max(index - 15, 0)] * 4 for n in range(8)]
+        levels[0][2] *= 0.7 if index >= 24 else 1
+        night(*(night.speeds(f"n{n}", *row, noise=0.01) for n, row in enumerate(levels)))
+    found = sorted(night.ever.values(), key=lambda finding: len(finding.nodes))
+    assert [(len(f.nodes), f.devices) for f in found] == [(1, [2]), (8, [])]
+
+
+def test_nodes_that_drift_in_a_steady_fleet_stay_apart():
+    night = Nights(seed=3)
+    for index in range(45):
+        levels = [100 - 0.4 * max(index - 15, 0) * (n < 3) for n in range(8)]
+        night(*(night.speeds(f"n{n}", v, v, noise=0.01) for n, v in enumerate(levels)))
+    assert sorted(f.nodes for f in night.ever.values()) == [["n0"], ["n1"], ["n2"]]
+
+
+def test_a_fleet_that_falls_in_one_night_is_one_finding_however_unevenly():
+    night = Nights()
+    for index in range(16):
+        levels = [100] * 6 if index < 12 else [90, 88, 86, 85, 80, 50]
+        night(*(night.speeds(f"n{n}", v, v) for n, v in enumerate(levels)))
+    assert [len(f.nodes) for f in night.ever.values()] == [6]
+
+
+def test_an_upgrade_that_slows_the_collectives_of_several_nodes_is_not_inconclusive():
+    night = Nights()
+    for value, cann in [(100, "8")] * 8 + [(70, "9")] * 2:
+        results = [measured("collective.all_reduce", range(4), value)]
+        found = night(*(node(f"n{n}", results, 4, {"cann": cann}) for n in range(3)))
+    assert [(len(f.nodes), "inconclusive" in f.summary) for f in found] == [(3, False)]
