@@ -154,8 +154,11 @@ class Fleet:
     """For each afflicted node, its first bad night."""
 
 
-def synthetic(seed: int, noise: float, nodes: int = 100, nights: int = 90) -> Fleet:
-    """Two checks on eight cards. A quarter of the nodes get a drop, and a tenth a drift."""
+def synthetic(seed: int, noise: float | None, nodes: int = 100, nights: int = 90) -> Fleet:
+    """Two checks on eight cards. A quarter of the nodes get a drop, and a tenth a drift.
+
+    With no `noise`, each series has its own, with heavy tails, and dips are of any depth.
+    """
     rng = random.Random(seed)
     names = [f"npu{number:03}" for number in range(nodes)]
     places = [(n, check, card) for n in names for check in ("a.one", "b.two") for card in range(8)]
@@ -164,11 +167,14 @@ def synthetic(seed: int, noise: float, nodes: int = 100, nights: int = 90) -> Fl
     drops = {name: rng.randrange(10, nights - 5) for name in names[: nodes // 4]}
     drifts = {name: rng.randrange(10, nights - 35) for name in names[nodes - nodes // 10 :]}
     fleet = Fleet([Night() for _ in range(nights)], drops, drifts)
+    own = {place: noise or rng.uniform(0.01, 0.02) for place in places}
     for index, night in enumerate(fleet.nights):
         for place in places:
-            value = level[place] * rng.gauss(1, noise)
+            # Student's t with 4 degrees of freedom, scaled to the same standard deviation.
+            tail = 1 if noise else rng.gammavariate(2, 1) ** -0.5
+            value = level[place] * rng.gauss(1, own[place] * tail)
             if rng.random() < 1 / 200:
-                value *= rng.uniform(0.7, 0.92)
+                value *= rng.uniform(0.7, 0.92) if noise else rng.uniform(0.05, 0.97)
             if place == victim[place[0]]:
                 value *= 0.9 if index >= drops.get(place[0], nights) else 1
                 value *= 1 - 0.004 * max(index + 1 - drifts.get(place[0], nights), 0)
@@ -211,10 +217,11 @@ def main() -> int:
         tables["Real nights"] = [score_dahu(rule, nights, logged) for rule in RULES.values()]
     else:
         print("Real nights are not scored: name the folder that holds fleet_dahu.csv.\n")
-    for number, noise in enumerate((0.01, 0.015, 0.02) if arguments.seeds else ()):
+    for number, noise in enumerate((0.01, 0.015, 0.02, None) if arguments.seeds else ()):
         first = arguments.first_seed + number * arguments.seeds
         fleets = [synthetic(seed, noise) for seed in range(first, first + arguments.seeds)]
-        tables[f"{noise:.1%} noise"] = [score_synthetic(rule, fleets) for rule in RULES.values()]
+        title = f"{noise:.1%} noise" if noise else "Uneven, heavy-tailed noise"
+        tables[title] = [score_synthetic(rule, fleets) for rule in RULES.values()]
     for title, scores in tables.items():
         print(f"| {title} (target) | {' | '.join(RULES)} |\n|---{'|--:' * len(RULES)}|")
         for row in scores[0]:
