@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from npuval.config import Config, Node
-from npuval.diagnosis import advice_for, diagnose
+from npuval.diagnosis import advice_for
 from npuval.errors import UsageError
 from npuval.models import NodeReport, Outcome, Result, RunReport, Status
 from npuval.node import launch
@@ -190,7 +190,7 @@ class Visits:
         if result.outcome is Outcome.SKIPPED:
             return result
         if result.outcome is not Outcome.PASSED:
-            found = diagnose(result.reason or "", log)
+            found = attempt.diagnose()
             known = found.cause != "unknown"
             result.cause = found.cause if known else result.cause or found.cause
             result.evidence = found.evidence if known else result.reason

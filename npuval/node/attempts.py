@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from npuval.diagnosis import diagnose
+from npuval.diagnosis import Diagnosis, diagnose
 from npuval.models import Metric, Outcome, Result, name_cards
 from npuval.placement import Place
 from npuval_probe.wire import Message
@@ -53,6 +53,14 @@ class Attempt:
     """The check passed, and then a process hung or crashed on its way out."""
     survivors: list[int] = field(default_factory=list)
     """Processes that would not die."""
+
+    def diagnose(self) -> Diagnosis:
+        found = diagnose(self.result.reason or "", self.log)
+        # Once a rank has failed or crashed, the others' timeouts only follow from that.
+        ended_first = self.result.outcome in (Outcome.FAILED, Outcome.CRASHED)
+        if ended_first and found.cause == "collective-timeout":
+            return diagnose(self.result.reason or "")
+        return found
 
     @property
     def went_wrong(self) -> bool:

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from npuval.diagnosis import diagnose
 from npuval.models import Outcome, Result, name_cards
 from npuval.node.attempts import HARDWARE_CAUSES, Attempt
 from npuval.node.jobs import Jobs
@@ -60,7 +59,7 @@ class Runner:
         attempts += [self._heed(check, place, attempt) for place, attempt in confirmed.items()]
 
     def _confirm(self, check: Check, first: dict[Place, Attempt]) -> dict[Place, Attempt]:
-        if any(_cause(attempt) == "device-busy" for attempt in first.values()):
+        if any(attempt.diagnose().cause == "device-busy" for attempt in first.values()):
             self.jobs.probe.pause(_HCCP_RETRY_SECONDS)
         if not check.passive:
             hung = any(attempt.result.outcome is Outcome.TIMED_OUT for attempt in first.values())
@@ -122,18 +121,14 @@ def skipped(check: Check, place: Place, reason: str) -> Attempt:
     return Attempt(Result(check=check.name, devices=[*place], outcome=outcome, reason=reason))
 
 
-def _cause(attempt: Attempt) -> str:
-    return diagnose(attempt.result.reason or "", attempt.log).cause
-
-
 def _waited_in_vain(attempt: Attempt) -> bool:
     """HCCL's timeout comes before our deadline, but is as long a wait."""
-    return attempt.result.outcome.is_failure and _cause(attempt) == "collective-timeout"
+    return attempt.result.outcome.is_failure and attempt.diagnose().cause == "collective-timeout"
 
 
 def _unconfirmed(attempt: Attempt, why: str) -> Attempt:
     """Without a rerun, only what cannot be forking's doing or someone's job stays a failure."""
-    if not attempt.wrong_data and _cause(attempt) not in HARDWARE_CAUSES:
+    if not attempt.wrong_data and attempt.diagnose().cause not in HARDWARE_CAUSES:
         attempt.bad_exit = None
         if attempt.result.outcome.is_failure:
             _restate(attempt.result, Outcome.INCONCLUSIVE, f"not confirmed, because {why}")
@@ -156,12 +151,12 @@ def _both(first: Attempt, second: Attempt) -> Attempt:
     elif kept is first and not first.wrong_data:
         if second.result.outcome is not Outcome.PASSED:
             _restate(first.result, Outcome.INCONCLUSIVE, f"a rerun was {second.result.outcome}")
-        elif _cause(first) in _PASSING_CAUSES:
+        elif first.diagnose().cause in _PASSING_CAUSES:
             kept = second
         else:
             _restate(first.result, Outcome.FLAKY, "passed on a rerun")
             first.result.details = second.result.details
-    elif not kept.wrong_data and _cause(kept) in _PASSING_CAUSES:
+    elif not kept.wrong_data and kept.diagnose().cause in _PASSING_CAUSES:
         _restate(kept.result, Outcome.INCONCLUSIVE, "another job seems to be in the way")
     kept.log = log
     return kept

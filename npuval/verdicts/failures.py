@@ -175,8 +175,8 @@ def _troubles(node: NodeReport, memory: NodeMemory, bad: dict[str, Result]) -> I
 
 
 def _trial(result: Result) -> Trial:
-    # The rank that reports a timeout is the one left waiting.
-    waited = result.outcome is Outcome.TIMED_OUT or result.cause == "collective-timeout"
+    # At a deadline all ranks are stuck, whichever of them made the others wait.
+    waited = result.outcome is Outcome.TIMED_OUT
     suspects = () if waited and len(result.devices) > 1 else tuple(result.suspects)
     return Trial(result.check, tuple(sorted(set(result.devices))), _is_bad(result), suspects)
 

@@ -77,6 +77,7 @@ def test_each_check_fails_under_its_fault(npuval, tmp_path, fault, checks, reaso
     assert {result["check"] for result in failures(report)} == outcomes(report).keys()
     for result in failures(report):
         assert re.search(reason, result["reason"])
+        assert result["cause"] == "unknown"  # Not that of the ranks which it left waiting.
         assert suspects is None or result["suspects"] == suspects
     assert not processes_with(tmp_path)
 
