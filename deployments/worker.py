@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import os
 import shlex
+import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
+from uuid import UUID
 
 import httpx
 from prefect.client.schemas.objects import FlowRun
@@ -20,6 +23,7 @@ from deployments.deploy import api_client, create_queues, deployments
 from deployments.upkeep import Upkeep
 from npuval.config import Config
 from npuval.reports import words
+from npuval_probe.processes import send
 from tasks.queues import CONTROLLER_QUEUE, WORK_POOL
 
 
@@ -30,6 +34,18 @@ class _Job(ProcessJobConfiguration):
         command = [sys.executable, "-P", "-m", flow_process.__name__, str(os.getpid())]
         # A pipe to the worker would break with it, and the log is in the UI.
         return cls(command=shlex.join(command), working_dir=Path.cwd(), stream_output=False)
+
+
+class _Started:
+    """Overhears the id of a flow process, on its way to Prefect's worker."""
+
+    def __init__(self, task_status: Any) -> None:
+        self._task_status = task_status
+        self.pid: int | None = None
+
+    def started(self, pid: int) -> None:
+        self.pid = pid
+        self._task_status.started(pid)
 
 
 class _Worker(ProcessWorker):
@@ -44,6 +60,18 @@ class _Worker(ProcessWorker):
         super().__init__(WORK_POOL, list(queues), name, prefetch_seconds=0)
         self._entrypoints = {deployment.entrypoint for deployment in deployments(config)}
         self._upkeep = Upkeep(config) if CONTROLLER_QUEUE in queues else None
+        self._under_way: dict[UUID, _Started] = {}
+        self._stopping = False
+
+    async def end_runs(self) -> None:
+        """Before the worker is cancelled, which would kill them outright."""
+        self._stopping, deadline = True, time.monotonic() + flow_process.LAST_SECONDS
+        while self._under_way and time.monotonic() < deadline:
+            for started in self._under_way.values():
+                if started.pid:
+                    send(started.pid, signal.SIGTERM)
+                    started.pid = None
+            await asyncio.sleep(0.2)
 
     # Prefect's worker gives up on a server that stays away, and ends its runs as it goes.
     async def sync_with_backend(self) -> None:
@@ -53,6 +81,8 @@ class _Worker(ProcessWorker):
             _warn("could not report to the server", error)
 
     async def get_and_submit_flow_runs(self) -> list[FlowRun]:
+        if self._stopping:
+            return []
         try:
             if self._upkeep:
                 await asyncio.to_thread(self._upkeep.before_poll)
@@ -68,13 +98,21 @@ class _Worker(ProcessWorker):
         deployment = await self.client.read_deployment(flow_run.deployment_id)
         if deployment.entrypoint not in self._entrypoints or deployment.pull_steps:
             raise ValueError("this worker runs only the deployments that `npuval deploy` makes")
-        result = await super().run(flow_run, configuration, task_status)
+        started = self._under_way[flow_run.id] = _Started(task_status)
+        try:
+            result = await super().run(flow_run, configuration, cast(Any, started))
+            started.pid = None
+            await self._see_how_it_ended(flow_run)
+        finally:
+            self._under_way.pop(flow_run.id, None)
+        return result
+
+    async def _see_how_it_ended(self, flow_run: FlowRun) -> None:
         try:
             if self._upkeep:
                 await asyncio.to_thread(self._upkeep.after_run, flow_run.id)
         except Exception as error:
             _warn(f"could not see how {flow_run.name} ended", error)
-        return result
 
 
 def work(
@@ -85,9 +123,11 @@ def work(
         create_queues(client, queues)
 
     async def until_stopped() -> None:
-        working = asyncio.create_task(_Worker(config, queues).start(printer=lambda *_: ready()))
+        worker = _Worker(config, queues)
+        working = asyncio.create_task(worker.start(printer=lambda *_: ready()))
         while not (stopped() or working.done()):
             await asyncio.wait([working], timeout=0.2)
+        await worker.end_runs()
         working.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await working

@@ -14,7 +14,7 @@ from tests.browser import browser_page
 from tests.prefect_server import PATIENCE, slowly
 from tests.support import processes_with, wait_for
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 def outcomes(report, name):
@@ -109,7 +109,6 @@ def test_stale_nights_are_skipped_and_reported_once(cluster):
     assert len(served.said("from the outage")) == 1
 
 
-@slow
 def test_a_manual_run_from_the_form(cluster):
     served = cluster.served
     with browser_page(viewport={"width": 1400, "height": 1400}) as page:
@@ -140,7 +139,6 @@ def test_a_manual_run_from_the_form(cluster):
             page.get_by_role("link", name=check).first.wait_for()
 
 
-@slow
 def test_cancelling_ends_every_check_and_keeps_what_had_finished(cluster):
     served, controller, rack = cluster.served, cluster.controller, cluster.rack
     with cluster.worker(), controller.holding("near") as near, rack.holding("far") as far:
@@ -161,7 +159,6 @@ def test_cancelling_ends_every_check_and_keeps_what_had_finished(cluster):
     assert not served.said(f"Run {report.run_id}:") and not served.said("did not finish")
 
 
-@slow
 @pytest.mark.parametrize("with_its_run", [False, True])
 def test_a_killed_worker_leaves_no_process(cluster, with_its_run):
     served, controller, rack = cluster.served, cluster.controller, cluster.rack
@@ -184,7 +181,6 @@ def test_a_killed_worker_leaves_no_process(cluster, with_its_run):
     assert served.children(id)["far"]["state_type"] == "CRASHED"
 
 
-@slow
 def test_the_next_run_works_from_a_shell_and_measures_a_suspect_again(cluster):
     def run(nodes):
         done = cluster.controller.run("run", "--nodes", nodes, "--only", "speed.*", "--json")
@@ -207,7 +203,6 @@ def test_the_next_run_works_from_a_shell_and_measures_a_suspect_again(cluster):
     assert f"no node 'stranger' in {cluster.rack.folder}" in stranger.reason
 
 
-@slow
 def test_a_killed_flow_process_alerts(cluster):
     served, controller = cluster.served, cluster.controller
     with controller.holding("near") as near:
@@ -223,7 +218,6 @@ def test_a_killed_flow_process_alerts(cluster):
     assert outcomes(controller.report(), "near")[1] == {"tiny.a_passes": "passed"}
 
 
-@slow
 def test_a_run_that_nobody_watched_die_alerts(cluster):
     flow = cluster.served.deployment("manual")["flow_id"]
     id = cluster.served.post("flow_runs/", flow_id=flow, name="gone", state={"type": "RUNNING"})[
@@ -233,7 +227,6 @@ def test_a_run_that_nobody_watched_die_alerts(cluster):
     assert len(cluster.served.said("run gone did not finish: it gave no sign of life")) == 1
 
 
-@slow
 def test_a_config_that_broke_overnight_alerts(cluster):
     cluster.configure("[runn]\n")
     try:
@@ -243,7 +236,6 @@ def test_a_config_that_broke_overnight_alerts(cluster):
         cluster.configure()
 
 
-@slow
 def test_catching_up_takes_only_busy_nodes_that_are_now_free(cluster):
     served, controller = cluster.served, cluster.controller
     assert served.ended(served.start("catch-up"))["name"] == "Quiet"
@@ -262,7 +254,6 @@ def test_catching_up_takes_only_busy_nodes_that_are_now_free(cluster):
     cluster.configure()
 
 
-@slow
 def test_a_scheduled_run_fires_by_itself(cluster):
     served, controller = cluster.served, cluster.controller
     controller.configure(
