@@ -51,8 +51,7 @@ class Visits:
             suite_files = [file.name for file in self.shipment.suite_files]
             selection.refuse_unmatched(self.shipment.checks.values(), suite_files)
         for node in config.nodes:
-            if not node.queue:
-                launch.refuse_if_unstartable(node)
+            launch.refuse_if_unstartable(node)
         self.started_at, self._began = datetime.now(UTC), time.monotonic()
         self.run_id = f"{self.started_at:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
         self.storage = Storage(config)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from npuval.models import NodeReport, Outcome, Result
+from npuval.node.session import NOTHING_CONCLUSIVE
 from npuval.reports import words
 from npuval.visits import Progress
 from npuval_cli.output import plain, warn
@@ -37,8 +38,9 @@ class _Lines(Progress):
             self._write(f"{node}  {worst:<12} {results[0].check}{why}")
 
     def finished(self, node: NodeReport) -> None:
-        if self._many:
-            self._write(f"{node.name}  {node.status}: {words.outcome_counts([node])}")
+        if self._many and node.reason != NOTHING_CONCLUSIVE:  # The fabric may be still to come.
+            story = words.line(node.reason, 100) or words.outcome_counts([node])
+            self._write(f"{node.name}  {node.status}: {story}")
 
     def _write(self, line: str) -> None:
         with self._writing, contextlib.suppress(OSError):

@@ -21,6 +21,8 @@ from npuval_probe.requests import Requests
 
 _BEAT_SECONDS = 0.5
 
+_leaving = threading.Event()
+
 
 class _Channel:
     """Takes standard input and output for itself, so that no child can inherit them."""
@@ -72,6 +74,8 @@ def _answer(channel: _Channel, inbox: queue.Queue[wire.Message], folder: str) ->
             reply = {"answer": getattr(requests, request["ask"])(**request["with"])}
         except Exception as error:
             reply = {"error": f"{type(error).__name__}: {error}"}
+        if _leaving.is_set():
+            return  # The answer would only tell of our own clearing up.
         try:
             channel.send(reply)
         except OSError:
@@ -89,6 +93,7 @@ def _beat(channel: _Channel, silence_seconds: float) -> None:
 
 def _leave(folder: str) -> NoReturn:
     try:
+        _leaving.set()
         processes.end_descendants()
         shutil.rmtree(folder, ignore_errors=True)
         sys.stderr.flush()

@@ -100,10 +100,12 @@ def interpreter(node: Node) -> str:
 
 def refuse_if_unstartable(node: Node) -> None:
     """What can be known wrong before a run is bad usage, not a bad node."""
-    for program in filter(None, [command(node), node.reserve, node.release]):
+    for program in filter(
+        None, [None if node.queue else command(node), node.reserve, node.release]
+    ):
         if not shutil.which(for_node(program, node)[0]):
             raise UsageError(f"{node.name}: the program {program[0]!r} is not installed here")
-    if node.launcher != "local":
+    if node.launcher != "local" or node.queue:  # A queued node is started by its worker.
         return
     if node.setup and not os.path.isfile(os.path.expanduser(node.setup)):
         raise UsageError(f"{node.name}: setup: no such file: {node.setup}")

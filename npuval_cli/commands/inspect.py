@@ -43,7 +43,7 @@ def inspect(
     else:
         settings = overrides.one_node(load_config(config), node, bool(simulate))
         settings = overrides.with_flags(settings, python=python, simulate=simulate, faults=fault)
-        refuse_if_unstartable(settings.nodes[0])
+        refuse_if_unstartable(settings.nodes[0].model_copy(update={"queue": None}))
         report = describe(settings.nodes[0])
     trouble = next((r.reason for r in report.results if r.outcome.is_failure), report.reason)
     if json:
