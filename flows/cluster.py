@@ -49,7 +49,7 @@ def validate_cluster(
 
     Args:
         nodes: The nodes to validate. Leave it empty for all.
-        level: About 2, 10 or 60 minutes on a node of 8 cards.
+        level: Sized for 2, 10 or 60 minutes on 8 cards.
         checks: Only these groups or checks, which `npuval checks` describes. Empty means all.
         skip: Not these groups or checks.
         cards: Only these cards, numbered as npu-smi shows them. Leave it empty for all.

@@ -75,7 +75,9 @@ def build_app() -> typer.Typer:
     app.callback()(_npuval)
     for function, module in COMMANDS.items():
         commands = importlib.import_module(f"npuval_cli.commands.{module}")
-        app.command(function.rstrip("_"))(getattr(commands, function))
+        command = getattr(commands, function)
+        summary = command.__doc__.strip().partition("\n")[0]  # Left alone, it is cut short.
+        app.command(function.rstrip("_"), short_help=summary)(command)
     return app
 
 

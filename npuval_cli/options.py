@@ -15,9 +15,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else
 
 Level = Annotated[
     str,
-    typer.Option(
-        metavar="quick|standard|deep", help="About 2, 10 or 60 minutes on a node of 8 cards."
-    ),
+    typer.Option(metavar="quick|standard|deep", help="Sized for 2, 10 or 60 minutes on 8 cards."),
 ]
 Only = Annotated[
     list[str] | None,

@@ -1,5 +1,8 @@
 """The end of a run on the terminal. It leads with what is wrong."""
 
+import shutil
+import sys
+import textwrap
 from collections import Counter
 from pathlib import Path
 
@@ -57,7 +60,7 @@ def _print_finding(finding: Finding) -> None:
     state = "muted" if finding.muted else finding.state
     style = "green" if state == "recovered" else "red" if finding.kind == "failure" else "yellow"
     _print(f"\n{state} {finding.kind}: {words.place(finding)}", f"bold {style}")
-    _print(f"  {words.story(finding)}")
+    _print_prose("  ", words.story(finding))
     if state != "recovered":
         _print_fields(
             changed=words.changes(finding),
@@ -101,7 +104,15 @@ def _print_node(node: NodeReport, with_skips: bool) -> None:
 def _print_fields(**fields: str | None) -> None:
     for name, value in fields.items():
         if value:
-            _print(f"  {name:<8}{value}")
+            label = f"  {name:<8}"
+            _print(label + value) if name in ("log", "repeat") else _print_prose(label, value)
+
+
+def _print_prose(label: str, text: str) -> None:
+    """Wrapped on a terminal. In a file a line stays whole, for grep."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    lines = textwrap.wrap(text, max(width - len(label), 20), break_on_hyphens=False)
+    _print(label + f"\n{' ' * len(label)}".join(lines))
 
 
 def _print_rest(count: int, noun: str) -> None:
