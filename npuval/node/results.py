@@ -15,6 +15,9 @@ class Results:
     ) -> None:
         self._selection, self._shipment, self._finish = selection, shipment, finish
         self._by_check: dict[str, list[Result]] = {}
+        self._unchosen = {
+            n for n, check in shipment.checks.items() if not selection.includes(check)
+        }
 
     def of(self, check: str) -> list[Result]:
         return self._by_check.get(check, [])
@@ -58,9 +61,9 @@ class Results:
         earlier.append(self._finish(attempt))
 
     def _shows(self, result: Result) -> bool:
-        check = self._shipment.checks.get(result.check)
-        if check is None or self._selection.includes(check):
+        if result.check not in self._unchosen:
             return True
+        check = self._shipment.checks[result.check]
         stops_others = result.check in (LOADS, CANARY)
         return _is_news(result) and (stops_others or not self._selection.skips(check))
 
