@@ -15,7 +15,7 @@ test: $(VENV)/installed
 	$(PYTEST) -m "not slow and not torch_npu"
 
 test-slow: $(VENV)/installed  ## Whole clusters, every fault, installs
-	$(PYTEST) -m "slow and not torch_npu"
+	$(PYTEST) --dist loadfile -m "slow and not torch_npu"
 
 test-torch-npu: $(VENV)/installed  ## The real torch_npu wheel on a stand-in for CANN
 	$(MAKE) -C tests/torch_npu_layer
