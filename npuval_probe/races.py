@@ -10,10 +10,12 @@ from npuval_probe.job import Job
 from npuval_probe.lazy import torch
 from npuval_probe.patterns import pattern
 
-HEAD_STARTS = (0.03, 0.15, 0.6, 2.0)
-"""Seconds for which a marker is held back. A loaded host needs the longer ones."""
-
 RACE_ENV = {"ASCEND_LAUNCH_BLOCKING": "0"}
+
+_HEAD_STARTS = (0.02, 0.04, 0.08, 0.3, 1.0, 2.0, 2.0)
+"""Seconds for which a marker is held back. A loaded host needs the longer ones."""
+_REAL_RACES = 3
+"""In any one of them, the host may be just slow enough to hide a missing wait."""
 
 _SLEEP_CYCLES = 1_000_000
 _MOST_MATMULS = 2000
@@ -33,7 +35,21 @@ class LateMarker:
             self._keep_busy = _busy_work(job)
             self._marker.copy_(self._source)  # An operator's first use is slow.
 
-    def write_after(self, seconds: float) -> None:
+    def race(self, once: Callable[[], bool]) -> None:
+        """`once` records an event, waits for it, and expects the marker.
+
+        It returns the control: that the marker was not yet there just before the wait.
+        """
+        real = 0
+        for seconds in _HEAD_STARTS:
+            self._write_after(seconds)
+            real += once()
+            if real == _REAL_RACES:
+                return
+        if not real:
+            raise Inconclusive("the stream could not be kept busy, so no missing wait would show")
+
+    def _write_after(self, seconds: float) -> None:
         """Put the old value back now, and queue the new one behind `seconds` of work."""
         self._job.synchronize()
         self._marker.copy_(self._old)
@@ -53,10 +69,6 @@ class LateMarker:
                 f"{wait} did not wait on {self._job.name()}: stale data was read after it",
                 self._job.own_card,
             )
-
-
-def no_race() -> Inconclusive:
-    return Inconclusive("the stream could not be kept busy, so a missing wait would not have shown")
 
 
 def _busy_work(job: Job) -> Callable[[float], None]:

@@ -6,7 +6,7 @@ from npuval_probe.check import Failure, On, check
 from npuval_probe.job import Job
 from npuval_probe.lazy import torch, torch_npu
 from npuval_probe.patterns import expect_on, expect_same, pattern
-from npuval_probe.races import HEAD_STARTS, RACE_ENV, LateMarker, no_race
+from npuval_probe.races import RACE_ENV, LateMarker
 from npuval_probe.threads import in_thread
 
 CASE = "test_device.py::"
@@ -16,24 +16,34 @@ CASE = "test_device.py::"
 def event_wait(job: Job) -> None:
     """A stream that waits for an event sees what was written before it."""
     marker, waiter, event = LateMarker(job), torch.npu.Stream(), torch.npu.Event()
-    for seconds in HEAD_STARTS:
-        marker.write_after(seconds)
+
+    def once() -> bool:
         event.record(marker.stream)
-        raced = not marker.is_written(waiter) and not event.query()
+        raced = not marker.is_written(waiter)
         event.wait(waiter)
         marker.expect_written("an event wait", waiter)
-        if raced:
-            return
-    raise no_race()
+        return raced
+
+    marker.race(once)
 
 
 @check("device.event_in_thread", upstream=CASE + "test_event_create", env=RACE_ENV)
 def event_in_thread(job: Job) -> None:
     """A second thread records an event, and waits for the work before it."""
     marker, event = LateMarker(job), torch.npu.Event()
-    marker.write_after(HEAD_STARTS[0])
-    in_thread(lambda: (event.record(marker.stream), event.synchronize()), job.own_card)
-    marker.expect_written("an event's synchronize() in a second thread")
+
+    def record_and_wait() -> bool:
+        event.record(marker.stream)
+        raced = not event.query()
+        event.synchronize()
+        return raced
+
+    def once() -> bool:
+        raced = in_thread(record_and_wait, job.own_card)
+        marker.expect_written("an event's synchronize() in a second thread")
+        return raced
+
+    marker.race(once)
     expect_on(job, event, 0, "the event")
 
 

@@ -9,7 +9,7 @@ from npuval_probe.check import Failure, On, check
 from npuval_probe.job import Job
 from npuval_probe.lazy import torch
 from npuval_probe.patterns import expect_on
-from npuval_probe.races import HEAD_STARTS, RACE_ENV, LateMarker, no_race
+from npuval_probe.races import RACE_ENV, LateMarker
 
 CASE = "test_ipc_event.py::"
 
@@ -43,19 +43,20 @@ def race(job: Job, event: Any, recorder: int, on_host: bool = False) -> None:
             job.send("about to wait")
             event.synchronize() if on_host else (event.wait(stream), stream.synchronize())
             job.send("waited")
-        return None
+        return
     marker = LateMarker(job)
-    for seconds in HEAD_STARTS:
-        marker.write_after(seconds)
+
+    def once() -> bool:
         event.record(marker.stream)
         job.send("recorded")
         job.receive()
         raced = not marker.is_written()
         job.receive()
         marker.expect_written("an interprocess event wait")
-        if raced:
-            return job.send("done")
-    raise no_race()
+        return raced
+
+    marker.race(once)
+    job.send("done")
 
 
 @ipc_check("ipc.event_pickles", upstream=CASE + "test_ipc_event_pickle")
