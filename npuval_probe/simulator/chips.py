@@ -30,11 +30,17 @@ class Family:
     host_gbs: float
     link_gbs: float
     bfloat16: bool
+    ipc_events: bool = True
+    """No list is published. torch_npu tests them on no chip older than A2."""
 
 
 FAMILIES = {
-    "910A": Family("first-generation training chip", 1, 200, 900, 22, 18, bfloat16=False),
+    "910A": Family(
+        "first-generation training chip", 1, 200, 900, 22, 18, bfloat16=False, ipc_events=False
+    ),
     "A2": Family("Atlas A2 training chip", 1, 260, 1200, 24, 19, bfloat16=True),
     "A3": Family("Atlas A3 training chip, two to a board", 2, 300, 1300, 45, 50, bfloat16=True),
-    "310P": Family("inference chip, two to a board", 2, 55, 150, 12, 9, bfloat16=False),
+    "310P": Family(
+        "inference chip, two to a board", 2, 55, 150, 12, 9, bfloat16=False, ipc_events=False
+    ),
 }

@@ -82,7 +82,7 @@ class Event:
                     "Parameter interprocess cannot be specified together with other parameters."
                 )
             runtime.use()
-            if runtime.node().has("no-ipc"):
+            if runtime.node().has("no-ipc") or not runtime.node().family.ipc_events:
                 raise RuntimeError(
                     "Parameter interprocess is not supported.\n"
                     "[ERROR] ERR00007 PTA feature not supported"
