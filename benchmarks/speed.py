@@ -53,9 +53,8 @@ def upstream(home: Path, folder: Path | None) -> None:
 def no_op(home: Path, _: object) -> None:
     """The cost of one more: the difference between 110 and 10, over 100."""
     others = home / "others"
-    timed(
-        sys.executable, "-m", "pip", "install", "--target", others, "reframe-hpc", "pytest-forked"
-    )
+    tools = ("reframe-hpc", "pytest-forked", "pytest<9")  # Under 9.2, every forked test fails.
+    timed(sys.executable, "-m", "pip", "install", "--target", others, *tools)
     env = {"PYTHONPATH": str(others)}
     Path("npuval.toml").write_text('check_files = ["ours.py"]')
     Path("ours.py").write_text(
