@@ -22,6 +22,7 @@ BIN = Path(sys.executable).parent
 def scratch_home() -> Iterator[Path]:
     for name in [name for name in os.environ if name.startswith(("NPUVAL_", "PREFECT_"))]:
         del os.environ[name]
+    os.environ.pop("CI", None)  # With it, torch's test runner wants xmlrunner.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ.update(
             NPUVAL_HOME=folder,

@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 os.environ.update(PREFECT_SERVER_ANALYTICS_ENABLED="false", DO_NOT_TRACK="1")
 for name in [n for n in os.environ if n.startswith(("NPUVAL_", "PREFECT_API_", "ASCEND_"))]:
     del os.environ[name]
+# Libraries act on this: torch's test runner then wants xmlrunner. Tests are the same everywhere.
+os.environ.pop("CI", None)
 
 
 @pytest.fixture(autouse=True)

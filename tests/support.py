@@ -15,7 +15,8 @@ SHARED = ROOT.parent / "shared"
 def need(what, present):
     """Skip without a real part. CI installs them all, so there its absence is a failure."""
     if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+        stop = pytest.fail if os.environ.get("NEED_ALL_PARTS") else pytest.skip
+        stop(f"{what} is not installed")
     return present
 
 
