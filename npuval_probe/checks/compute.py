@@ -19,7 +19,8 @@ _DISTINCT_LINES = 128
 _BURN_SECONDS = 120
 _BURN_WALL_SECONDS = 240
 _BURN_PRODUCTS_PER_ROUND = 256
-_BURN_BYTES_PER_ROUND = 512 << 20
+_BURN_TINY_BYTES = 256 << 20
+"""A card this small gets one round. Rounds grow as the square, so time alone ends a real burn."""
 
 
 class _Multiplication:
@@ -41,10 +42,10 @@ class _Multiplication:
         self._left = rows.to(dtype)[row_of].to(job.device)
         self._right = columns.to(dtype).index_select(1, column_of).to(job.device)
         self._expected = (rows @ columns).to(dtype).index_select(1, column_of)[row_of]
+        self.blank = torch.full((side, side), 0.5, dtype=dtype)
 
     def blank_products(self, count: int) -> list[Tensor]:
-        blank = torch.full((self.side, self.side), 0.5, dtype=self._dtype)
-        return [blank.to(self._job.device, copy=True) for _ in range(count)]
+        return [self.blank.to(self._job.device, copy=True) for _ in range(count)]
 
     def into(self, product: Tensor) -> None:
         torch.mm(self._left, self._right, out=product)
@@ -107,11 +108,13 @@ def burn(job: Job) -> None:
     products = multiplication.blank_products(4)
     one_round = products * (_BURN_PRODUCTS_PER_ROUND // len(products))
     give_up, burned = time.monotonic() + _BURN_WALL_SECONDS, 0.0
-    for number in range(max(nominal_bytes(job) // _BURN_BYTES_PER_ROUND, 1)):
+    for number in range(max(nominal_bytes(job) // _BURN_TINY_BYTES, 1) ** 2):
+        # The card idles while the host compares, so only one product is read in each round. It is
+        # blanked first, or an earlier round would answer for a card that has stopped computing.
+        sample = products[number % len(products)].copy_(multiplication.blank)
         seconds = time_each(job, multiplication.into, one_round)
         burned += sum(seconds)
-        # The card idles while the host compares, so only one product is read in each round.
-        multiplication.verify(products[number % len(products)])
+        multiplication.verify(sample)
         if burned >= _BURN_SECONDS or time.monotonic() >= give_up:
             break
     for product in products:
