@@ -107,7 +107,12 @@ def network_link(job: Job) -> None:
 @check("health.after_load", passive=True, burns=True)
 def after_load(job: Job) -> None:
     """After all the load, the card still has no alarm and no uncorrectable error."""
-    status(job)
+    uncounted = replace(job, metrics=[])  # `health.ecc` has the counters.
+    try:
+        status(job)
+    except (Skip, Inconclusive):
+        with suppress(Skip, Inconclusive):
+            ecc(uncounted)
+        raise
     with suppress(Skip):
-        ecc(job)
-    job.metrics.clear()  # `health.ecc` has the counters.
+        ecc(uncounted)

@@ -144,3 +144,19 @@ def test_a_broken_tool_is_not_the_cards_fault(check, script, monkeypatch, tmp_pa
         install_script(monkeypatch, tmp_path, name, script)
     with pytest.raises(Inconclusive):
         run(check)
+
+
+@pytest.mark.parametrize("answers", [state("OK"), state("UNKNOWN")])
+def test_errors_after_load_fail_whatever_the_health_and_are_not_counted_twice(tool, answers):
+    tool("npu-smi", answers | counters(current=1))
+    job = Job([CARD])
+    with pytest.raises(Failure, match="uncorrectable ECC errors"):
+        health.after_load(job)
+    assert job.metrics == []
+
+
+@pytest.mark.parametrize("answers", [counters(), {}])
+def test_unknown_health_after_load_is_no_pass(tool, answers):
+    tool("npu-smi", answers | state("UNKNOWN"))
+    with pytest.raises(Inconclusive):
+        run(health.after_load)
