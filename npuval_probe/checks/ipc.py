@@ -41,7 +41,11 @@ def race(job: Job, event: Any, recorder: int, on_host: bool = False) -> None:
         stream = torch.npu.Stream()
         while job.receive() == "recorded":
             job.send("about to wait")
-            event.synchronize() if on_host else (event.wait(stream), stream.synchronize())
+            if on_host:
+                event.synchronize()
+            else:
+                event.wait(stream)
+                stream.synchronize()
             job.send("waited")
         return
     marker = LateMarker(job)
@@ -103,8 +107,9 @@ def handle_from_other_card(job: Job) -> None:
         unrecorded, recorded = (torch.npu.Event(interprocess=True) for _ in range(2))
         recorded.record(torch.npu.Stream())
     with torch.npu.device(1):
-        handles = [unrecorded.ipc_handle(), recorded.ipc_handle()]
-    if not all(handles):
-        raise Failure(f"an event's handle is empty when taken on {job.name(1)}")
+        first, second = unrecorded.ipc_handle(), recorded.ipc_handle()
+    # A handle has a fixed length, so one that was never filled in is not empty.
+    if first == second:
+        raise Failure(f"with {job.name(1)} current, two events do not get handles of their own")
     expect_on(job, recorded, 0, "the recorded event")
     recorded.synchronize()
