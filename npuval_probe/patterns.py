@@ -14,15 +14,12 @@ _CHUNK_ELEMENTS = 1 << 24
 _STEP = 0x61C88647
 
 
-def pattern(count: int, seed: int = 0, start: int = 0) -> Tensor:
-    """int32 words that differ by position and seed, so that a shifted or stale copy shows.
-
-    `start` gives a later piece of the same sequence.
-    """
+def pattern(count: int, seed: int = 0) -> Tensor:
+    """int32 words that differ by position and seed, so that a shifted or stale copy shows."""
     # An odd multiplier permutes the 32-bit words, and moves every bit from one to the next.
     words = np.arange(count, dtype=np.uint32)
     words *= np.uint32(_STEP)
-    words += np.uint32((start * _STEP + (seed + 1) * 0x3C6EF372) & 0xFFFFFFFF)
+    words += np.uint32((seed + 1) * 0x3C6EF372 & 0xFFFFFFFF)
     return torch.from_numpy(words.view(np.int32))
 
 

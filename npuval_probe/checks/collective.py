@@ -158,4 +158,5 @@ def send_recv(job: Job) -> None:
         for step in reversed(steps) if job.rank % 2 else steps:
             step()
 
-    _report(job, _run(job, "data from send and recv", pass_on, _data(count, before)), count, 2)
+    seconds = _run(job, "data from send and recv", pass_on, _data(count, before))
+    _report(job, seconds, count, bus_factor=2)  # The time is that of both turns.
