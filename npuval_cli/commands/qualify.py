@@ -11,7 +11,7 @@ from npuval_cli.output import print_json, say, warn
 
 if TYPE_CHECKING:
     from npuval.config import Config
-    from npuval.qualifying import Qualification
+    from npuval.qualifying.assessment import Qualification
 
 
 def qualify(
@@ -47,9 +47,10 @@ def qualify(
       npuval qualify npu01
       npuval qualify local --level quick --suite pytorch/test/npu/test_ipc_event.py
     """
-    from npuval.bundle import write_bundle
     from npuval.config import load_config
-    from npuval.qualifying import Qualifier, assess
+    from npuval.qualifying.assessment import assess
+    from npuval.qualifying.bundle import write_bundle
+    from npuval.qualifying.passes import Qualifier
     from npuval_cli import overrides
     from npuval_cli.interrupts import Interrupts
 

@@ -1,34 +1,21 @@
-"""First contact with real hardware: does npuval agree with itself there, and with upstream?"""
+"""Pure: do the passes agree with one another, and with upstream? Which settings follow?"""
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from npuval.config import Config, Node
-from npuval.errors import UsageError
-from npuval.models import Hardware, NodeReport, Outcome, Result, Status
-from npuval.node.attempts import Attempt
-from npuval.node.session import NodeSession
-from npuval.selection import Selection
-from npuval.visits import Progress, Visits
+from npuval.config import Config
+from npuval.models import Hardware, NodeReport, Outcome, Status
+from npuval.qualifying.passes import Pass
 from npuval_probe.catalogue import LOADS
 from npuval_probe.check import Check
 
 _TIGHT_SHARE = 0.5
 """A healthy check that uses this much of its deadline will one night run past it."""
 
-
 _UNWELL = {outcome for outcome in Outcome if outcome.is_failure} | {Outcome.INCONCLUSIVE}
-
-
-class Pass(BaseModel):
-    name: str
-    isolation: str
-    """What was really used, which is `spawn` if forking failed its trial."""
-    node: NodeReport
 
 
 class Disagreement(BaseModel):
@@ -57,48 +44,6 @@ class Qualification(BaseModel):
     settings: dict[str, str]
     """Lines for the config, each with its reason."""
     bundle: str | None = None
-
-
-@dataclass
-class Trial:
-    passes: list[Pass] = field(default_factory=list)
-    logs: dict[str, str] = field(default_factory=dict)
-    hostname: str = ""
-
-
-class Qualifier(Visits):
-    def __init__(self, config: Config, selection: Selection) -> None:
-        super().__init__(config, selection, Progress())
-        self.trial = Trial()
-        self._pass = ""
-
-    def run_passes(self, repeats: int, announce: Callable[[str], None]) -> Trial:
-        node, chosen = self.config.nodes[0].model_copy(update={"share_node": False}), self.selection
-        ours = Selection(chosen.level, chosen.only, (*chosen.skip, "suite.*"), chosen.cards)
-        if not any(map(ours.includes, self.shipment.checks.values())):
-            raise UsageError("qualify needs some of npuval's own checks; these leave none")
-        plan = [(f"{how} {n + 1}", how) for n in range(repeats) for how in ("fork", "spawn")]
-        for name, isolation in plan:
-            announce(name)
-            self._pass = name
-            # A suite is run once: it is there to be compared with ours.
-            selection = ours if self.trial.passes and self.shipment.suite_files else chosen
-            with self.visit(node.model_copy(update={"isolation": isolation}), selection) as session:
-                session.discover()
-                report = self.work_through(session, session.checks, NodeSession.validate)
-            self.refuse_if_misused()
-            self.trial.hostname = session.hostname or self.trial.hostname
-            self.trial.passes.append(Pass(name=name, isolation=session.jobs.isolation, node=report))
-            if session.is_lost or session.usable.no_load:
-                break
-        return self.trial
-
-    def finish(self, node: Node, attempt: Attempt) -> Result:
-        result = super().finish(node, attempt)
-        if attempt.log:
-            cards = "-".join(map(str, result.devices))
-            self.trial.logs[f"{self._pass}/{result.check}@{cards}"] = attempt.log
-        return result
 
 
 def assess(passes: list[Pass], checks: Mapping[str, Check], config: Config) -> Qualification:

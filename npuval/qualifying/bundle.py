@@ -8,7 +8,8 @@ import zipfile
 from pathlib import Path
 
 from npuval.config import Node
-from npuval.qualifying import Qualification, Trial
+from npuval.qualifying.assessment import Qualification
+from npuval.qualifying.passes import Trial
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|KEY|AUTH|WEBHOOK|CREDENTIAL|PROXY|_URL", re.I)
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
