@@ -15,6 +15,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Crashed, Failed
 from pydantic import Field
 
+from flows.cluster import REFUSED
 from flows.node import state_of, work_on
 from npuval.config import Config, Node, load_config
 from npuval.errors import UsageError
@@ -23,8 +24,9 @@ from npuval.node.attempts import Attempt
 from npuval.selection import Selection
 from npuval.visits import Visits, absent
 from tasks.base import display_only
-from tasks.pulse import CANCELLED, TERMINATED, Silence, deadline, pulse
-from tasks.queues import QUEUED_FLOW, News
+from tasks.news import News
+from tasks.pulse import CANCELLED, TERMINATED, Silence, deadline, is_cancelled, pulse
+from tasks.queues import QUEUED_FLOW
 
 
 @flow(name=QUEUED_FLOW, persist_result=False)
@@ -40,14 +42,14 @@ def validate_queued_node(
 ) -> State[Any]:
     """Validates one node for a cluster run, which starts it. To start a run, use `manual`."""
     if not flow_run.parent_flow_run_id:
-        return Failed(name="Refused", message="only a cluster run starts this; use `manual`")
+        return Failed(name=REFUSED, message="only a cluster run starts this; use `manual`")
     try:
         config = load_config().choose([name], f"the worker on {socket.gethostname()}")
         node = config.nodes[0].model_copy(update={"queue": None, "reserve": None, "release": None})
         selection = Selection(level, tuple(checks), tuple(skip), tuple(cards))
         run = _Visit(config.model_copy(update={"nodes": [node]}), selection, run_id, had_npus)
     except UsageError as error:
-        return Failed(name="Refused", message=str(error))
+        return Failed(name=REFUSED, message=str(error))
     with get_client(sync_client=True) as client:
         run.watch_cluster_run(client)
         with pulse(run, run.flow_run_id, run.keep_in_touch), deadline(run):
@@ -92,7 +94,7 @@ class _Visit(Visits):
         """Once that has gone, so has its hold on the node, and nobody waits for the results."""
         cluster_run = client.read_flow_run(self._cluster_run_id)
         state = cluster_run.state
-        if state and (state.is_cancelling() or state.is_cancelled()):
+        if is_cancelled(cluster_run):
             self.stop(CANCELLED)
         elif not (state and state.is_running()) or self._silence.is_too_long(cluster_run):
             self.stop("the cluster run has gone")

@@ -1,13 +1,9 @@
-"""Handing a node to the worker on its queue, and hearing back through the Prefect API alone."""
+"""Handing a node to the worker on its queue, and following its run there."""
 
-import base64
-import contextlib
 import time
-import zlib
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
-from uuid import UUID
 
 import httpx
 from prefect import get_client
@@ -16,7 +12,6 @@ from prefect.client.schemas.objects import FlowRun, StateType, WorkQueueStatus
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling, Crashed
-from pydantic import BaseModel
 
 from npuval.config import Node
 from npuval.models import NodeReport, Result, Status, status_of
@@ -24,28 +19,14 @@ from npuval.reports import words
 from npuval.run import Run
 from npuval.visits import Target, absent
 from tasks.base import display_only
+from tasks.news import News
 from tasks.pulse import Silence
 
 WORK_POOL, CONTROLLER_QUEUE = "npuval", "default"
 QUEUED_FLOW, QUEUED_DEPLOYMENT = "validate-queued-node", "queued"
 
-_PREFIX = "npuval-news-"
 # A cancelled cluster run has 30 s to end before Prefect kills it.
 _LAST_WORD_SECONDS = 15
-
-
-class News(BaseModel):
-    """All that a worker has so far. It travels as a flow run input, which the UI does not show."""
-
-    node: NodeReport
-    share_done: float = 0
-    finished: bool = False
-    usage_error: str | None = None
-
-    def send(self, client: SyncPrefectClient, flow_run_id: UUID) -> None:
-        packed = base64.b64encode(zlib.compress(self.model_dump_json().encode())).decode()
-        key = f"{_PREFIX}{int(self.finished)}-{time.monotonic_ns():020}"
-        client.create_flow_run_input(flow_run_id, key, f'"{packed}"')
 
 
 def validate_on_queue(run: Run, node: Node) -> None:
@@ -187,18 +168,12 @@ class _Errand:
                 self._listen(client, flow_run)
 
     def _listen(self, client: SyncPrefectClient, flow_run: FlowRun) -> None:
-        sent = client.filter_flow_run_input(flow_run.id, _PREFIX, 200, set())
-        if not sent:
+        if not (news := News.take(client, flow_run.id)):
             return
-        packed = max(sent, key=lambda news: news.key).decoded_value
-        self.news = News.model_validate_json(zlib.decompress(base64.b64decode(packed)))
-        self.news.node.name = self._node.name
-        self.news.node.rack = self._node.rack or self.news.node.rack
+        news.node.name, news.node.rack = self._node.name, self._node.rack or news.node.rack
+        self.news = news
         if not self._again:
-            self._run.save_queued(self.news.node, self.news.share_done)
-        for news in sent:
-            with contextlib.suppress(httpx.HTTPStatusError):
-                client.delete_flow_run_input(flow_run.id, news.key)
+            self._run.save_queued(news.node, news.share_done)
 
     def _pause(self) -> None:
         deadline = time.monotonic() + self._settings.poll_seconds
