@@ -113,8 +113,7 @@ def _validate(run: Run) -> None:
     _for_each(run, run.config.nodes, _visit)
     run.refuse_if_misused()
     if fabric_applies(run):
-        with display_only("the fabric's flow run"):
-            (validate_fabric.fn if server.is_away else validate_fabric)()
+        visit_fabric(run)
     suspects = {} if run.interrupted else run.suspects()
     again = [node for node in run.config.nodes if node.name in suspects]
     _for_each(run, again, lambda node: _measure_again(node, suspects[node.name]))
@@ -136,6 +135,15 @@ def _visit(node: Node) -> None:
                 )
         if node.name not in run.nodes:
             run.validate(node)  # Prefect would not start its flow.
+
+
+def visit_fabric(run: Run) -> None:
+    if not server.is_away:
+        with display_only("the fabric's flow run"):
+            call_flow(lambda: validate_fabric(return_state=True), lambda: run.is_done_with_fabric)
+    if not run.is_done_with_fabric:  # Prefect would not start its flow.
+        with contextlib.suppress(Exception):  # It has told the run's problems.
+            validate_fabric.fn()
 
 
 def _measure_again(node: Node, targets: list[Target]) -> None:

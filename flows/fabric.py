@@ -29,6 +29,8 @@ def validate_fabric() -> None:
     except Exception as error:
         run.problems.append(f"the fabric flow crashed: {type(error).__name__}: {error}")
         raise
+    finally:
+        run.is_done_with_fabric = True
 
 
 def _hold_rounds(fabric: Fabric) -> None:

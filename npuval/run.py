@@ -45,7 +45,7 @@ class Run(Visits):
         self._page: str | None = None
         self._in_history = False
         self._history_rests_until = 0.0
-        self._recorded = self.is_over = False
+        self._recorded = self.is_done_with_fabric = self.is_over = False
 
     def begin(self) -> None:
         with self._despite_history():

@@ -53,7 +53,7 @@ def display_only(what: str) -> Iterator[None]:
     try:
         yield
     except (Exception, Abort) as error:  # Abort: someone ended that flow run in the UI.
-        if isinstance(error, httpx.TransportError):
+        if any(isinstance(why, httpx.TransportError) for why in (error, error.__cause__)):
             server.is_away = True
         log().warning("Prefect did not take %s: %r", what, error)
 

@@ -5,11 +5,20 @@ import os
 import signal
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+from prefect import settings
 
+from flows.cluster import visit_fabric
+from flows.context import current_run
+from npuval.config import load_config
+from npuval.models import NodeReport
+from npuval.run import Run
+from npuval.selection import Selection
+from tasks.base import server
 from tests.prefect_server import PATIENCE, Site, serving
-from tests.support import processes_with, wait_for
+from tests.support import free_port, processes_with, wait_for
 
 
 def test_the_embedded_server_keeps_every_task_run(tmp_path):
@@ -40,6 +49,23 @@ def test_the_embedded_server_keeps_every_task_run(tmp_path):
     assert "not tonight" in artifacts["npuval-one-results"]
     assert float(artifacts["npuval-progress"]) == 100
     assert not site.processes()
+
+
+def test_the_fabric_is_validated_though_prefect_will_not_start_its_flow(monkeypatch, request):
+    monkeypatch.setattr(server, "is_away", False)
+    Path("npuval.toml").write_text('[[nodes]]\nnames = "a,b"\nlauncher = "local"')
+    run = Run(load_config(), Selection(only=("fabric",)))
+    run.begin()
+    run.nodes |= {name: NodeReport(name=name, status="busy", reason="a job") for name in "ab"}
+    token = current_run.set(run)
+    request.addfinalizer(lambda: current_run.reset(token))
+    nobody = {settings.PREFECT_API_URL: f"http://127.0.0.1:{free_port()}/api"}
+
+    with settings.temporary_settings({**nobody, settings.PREFECT_CLIENT_MAX_RETRIES: 0}):
+        visit_fabric(run)
+
+    assert [len(node.results) for node in run.nodes.values()] == [1, 1]
+    assert run.problems == []
 
 
 @pytest.mark.slow
