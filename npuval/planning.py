@@ -114,7 +114,8 @@ def _rounds(check: Check, cards: list[int], family: str | None) -> list[list[Pla
 
 
 def _lacks_partner(card: int, free: list[int], node: Usable) -> str:
-    if len(free) > 1:
-        return f"HCCL on {node.family} allows card {card} no group among the free cards"
-    other = next(other for other in node.cards if other != card)
-    return f"needs 2 cards, but {node.refusal((other,))}"
+    refusal = next((node.refusal((other,)) for other in node.cards if other not in free), None)
+    if len(free) < 2:
+        return f"needs 2 cards, but {refusal}"
+    alone = f"HCCL on {node.family} allows card {card} no group among the free cards"
+    return f"{alone}, and {refusal}" if refusal else alone

@@ -45,6 +45,10 @@ class Occupancy:
         else:
             self.step_aside(f"occupancy is unknown: {answer.get('npu_smi_error')}")
 
+    def explains(self, reason: str) -> bool:
+        """Whether a skip for this reason is for someone's job, and so no loss of coverage."""
+        return any(why and why in reason for why in (self.in_use, *self._usable.busy.values()))
+
     def step_aside(self, reason: str) -> None:
         self.in_use = reason
         self._usable.no_load = f"the node is busy: {reason}"

@@ -33,10 +33,15 @@ class Runner:
             if number and not check.passive:
                 self.occupancy.refresh()
             refusals = {p: None if check.passive else self.usable.refusal(p) for p in places}
-            attempts += [skipped(check, place, why) for place, why in refusals.items() if why]
+            attempts += [self.skip(check, place, why) for place, why in refusals.items() if why]
             self._run_round(check, [p for p, why in refusals.items() if not why], attempts)
-        attempts += [skipped(check, place, reason) for place, reason in step.skips]
+        attempts += [self.skip(check, place, reason) for place, reason in step.skips]
         _compare_digests([attempt.result for attempt in attempts])
+
+    def skip(self, check: Check, place: Place, reason: str) -> Attempt:
+        attempt = skipped(check, place, reason)
+        attempt.result.cause = "device-busy" if self.occupancy.explains(reason) else None
+        return attempt
 
     def _run_round(self, check: Check, places: list[Place], attempts: list[Attempt]) -> None:
         doubtful = {}

@@ -19,7 +19,7 @@ from npuval.node.jobs import Jobs
 from npuval.node.occupancy import Occupancy
 from npuval.node.probe import CannotStart, Probe, ProbeError, Queued, Unreachable
 from npuval.node.results import Results
-from npuval.node.runner import Runner, skipped
+from npuval.node.runner import Runner
 from npuval.node.suites import list_suites
 from npuval.node.survey import Survey, expectation, hardware_of
 from npuval.placement import Place
@@ -238,7 +238,8 @@ class NodeSession:
         self.jobs.facts = {"expected": expected, "found": self._report.software | found}
         broken = self._results.of(LOADS)[0].outcome.is_failure if self._results.of(LOADS) else True
         if broken or (self.usable.has_npus and not self.jobs.cards):
-            self._results.record([skipped(checks[AS_EXPECTED], (), str(self.usable.no_load))])
+            skip = self._runner.skip(checks[AS_EXPECTED], (), str(self.usable.no_load))
+            self._results.record([skip])
         else:
             self._run(checks[AS_EXPECTED])
         # One card can speak for the stack; the next is only tried if that one fails to.

@@ -86,3 +86,9 @@ def test_measurements_come_before_any_burn():
     order = in_order(CHECKS.values())
     first_burn = next(at for at, check in enumerate(order) if check.burns)
     assert all(check.burns for check in order[first_burn:])
+
+
+@pytest.mark.parametrize(("family", "count"), [("A2", 2), ("A3", 4)])
+def test_a_card_whose_partner_is_busy_is_skipped_for_that_reason(family, count):
+    step = plan(CHECKS["collective.all_reduce"], node(count, family, busy={0: "card 0 is taken"}))
+    assert [place for place, why in step.skips if "card 0 is taken" in why] == [(0,), (1,)]

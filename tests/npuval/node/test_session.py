@@ -30,8 +30,8 @@ def test_a_host_without_npus_runs_on_its_cpu_and_skips_the_rest(check):
     report = check(None, None, *only("collective.all_reduce", "compute.*32", "copy"), status=0)
     assert outcomes(report)["collective.all_reduce"] == {"passed"}
     assert outcomes(report)["compute.matmul_fp32"] == {"passed"}
-    reasons = {r["reason"] for r in results(report) if r["check"].startswith("copy")}
-    assert reasons == {"needs an NPU, and this node has none"}
+    reasons = {(r["reason"], r["cause"]) for r in results(report) if r["check"].startswith("copy")}
+    assert reasons == {("needs an NPU, and this node has none", None)}
 
 
 def test_a_broken_stack_is_one_failure_with_its_cause(check):
@@ -63,13 +63,14 @@ def test_a_busy_node_gets_no_load(check, tmp_path):
     assert report["nodes"][0]["status"] == "busy"
     assert not (tmp_path / "opened").exists()
     assert outcomes(report)["health.status"] == {"passed"}
+    assert {r["cause"] for r in results(report) if r["outcome"] == "skipped"} == {"device-busy"}
 
 
 def test_a_shared_node_is_validated_around_its_busy_card(check, tmp_path):
     configure("share_node = true")
     report = check("910B3x3", "busy@0", *only("copy.in_place", "allreduce.int64"), status=0)
-    seen = {(r["outcome"], *r["devices"]) for r in results(report)}
-    assert seen == {("skipped", 0), ("passed", 1, 2)}
+    seen = {(r["outcome"], r["cause"], *r["devices"]) for r in results(report)}
+    assert seen == {("skipped", "device-busy", 0), ("passed", None, 1, 2)}
     assert {line.split()[0] for line in (tmp_path / "opened").read_text().splitlines()} == {
         "1",
         "2",
