@@ -27,5 +27,6 @@ class CatchUpRun(Run):
 
     def so_far(self) -> RunReport:
         report = super().so_far()
+        report.some_nodes |= len(self._free) < len(report.nodes)
         report.nodes = [node for node in report.nodes if node.name in self._free]
         return report

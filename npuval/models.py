@@ -181,6 +181,8 @@ class RunReport(Record):
     level: str | None = None
     partial: bool = False
     """The operator chose among checks or cards, so what is absent is no loss of coverage."""
+    some_nodes: bool = False
+    """Other nodes of the cluster were left out, so this run does not stand in for a night."""
     baseline: bool = True
     """Whether this run's measurements may enter the baseline."""
     interrupted: str | None = None

@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from npuval.config import Config, Node
-from npuval.diagnosis import advice_for
 from npuval.errors import UsageError
+from npuval.follow_up import explain, repeating_command
 from npuval.models import NodeReport, Outcome, Result, RunReport, Status
 from npuval.node import launch
 from npuval.node.attempts import Attempt
@@ -22,8 +21,6 @@ from npuval.selection import Selection
 from npuval.shipment import Shipment
 from npuval.storage import Storage
 from npuval_probe.check import Check, On
-
-LOG_TAIL_CHARACTERS = 2000
 
 Target = tuple[str, Place]
 """A check's name, and the cards to run it on."""
@@ -64,6 +61,7 @@ class Visits:
         self._shares_done: dict[str, float] = {}
         self._sessions: set[NodeSession] = set()
         self._reservations: dict[str, Reservation] = {}
+        self._quiet_logs: dict[tuple[str, str], str | None] = {}
 
     @contextlib.contextmanager
     def visit(self, node: Node, selection: Selection | None = None) -> Iterator[NodeSession]:
@@ -179,60 +177,36 @@ class Visits:
             nodes=nodes,
             level=self.selection.level,
             partial=self.selection.is_partial,
+            some_nodes=self.config.some_nodes,
             interrupted=self.interrupted,
             problems=[*self.problems, *self.storage.problems],
         )
 
     def finish(self, node: Node, attempt: Attempt) -> Result:
         """Give a result its cause, its log, and the command that repeats it."""
-        result, log = attempt.result, attempt.log
+        result = attempt.result
         if result.outcome is Outcome.SKIPPED:
             return result
-        if result.outcome is not Outcome.PASSED:
-            found = attempt.diagnose()
-            known = found.cause != "unknown"
-            result.cause = found.cause if known else result.cause or found.cause
-            result.evidence = found.evidence if known else result.reason
-            result.advice = found.advice if known else _advice(result, attempt)
-            result.log_tail = log[-LOG_TAIL_CHARACTERS:] or None
-        if result.outcome is not Outcome.PASSED or result.metrics:
-            result.command = self._command(node, result)
-        if result.outcome is not Outcome.PASSED or self.keeps_passing_logs:
-            text = f"{result.check} on {node.name}: {result.reason or result.outcome}\n{log}"
-            result.log = self.storage.save_log(
-                self.run_id, node.name, result.check, result.devices, text
+        passed = result.outcome is Outcome.PASSED
+        if not passed:
+            explain(attempt)
+        if not passed or result.metrics:
+            result.command = repeating_command(
+                result, node.name, self.selection.level, self.config, self.shipment.checks
             )
+        if not passed or self.keeps_passing_logs:
+            result.log = self._save_log(node.name, result, attempt.log)
         return result
 
-    def _command(self, node: Node, result: Result) -> str:
-        config, check = self.config, result.check
-        words = ["npuval", "check"]
-        if config.path:
-            words += ["--config", str(config.path), "--node", node.name]
-        if check not in self.shipment.checks:
-            check = check.removesuffix(".exit").replace(".import", ".*")
-        words += [*config.flags, "--only", check]
-        if result.devices and "digest" not in result.details:  # That takes other cards to judge.
-            words += ["--cards", ",".join(map(str, result.devices))]
-        if self.selection.level != "standard":
-            words += ["--level", self.selection.level]
-        return shlex.join(words)
-
-
-def _advice(result: Result, attempt: Attempt) -> str:
-    """Where no error code speaks, what happened still says what to do first."""
-    if result.cause and result.cause != "unknown":
-        return advice_for(result.cause)
-    if attempt.wrong_data:
-        return (
-            "Wrong data came back with no error, and training would not notice. Keep jobs off. If "
-            "software changed, roll it back and repeat the check; if not, have the hardware tested."
-        )
-    return {
-        Outcome.TIMED_OUT: "The log shows where it hung. Reset the card, and repeat the check.",
-        Outcome.CRASHED: "The log shows where it crashed. See whether that follows the card.",
-        Outcome.INCONCLUSIVE: "This says nothing against the node. Repeat the check.",
-    }.get(result.outcome, "Read the log, and repeat the check.")
+    def _save_log(self, node: str, result: Result, printed: str) -> str | None:
+        text = f"{result.check} on {node}: {result.reason or result.outcome}\n{printed}"
+        save = partial(self.storage.save_log, self.run_id, node, result.check, text=text)
+        if printed or result.outcome is not Outcome.PASSED:
+            return save(result.devices)
+        # These read the same for every card, and the node would wait for each to reach storage.
+        if (node, result.check) not in self._quiet_logs:
+            self._quiet_logs[node, result.check] = save(())
+        return self._quiet_logs[node, result.check]
 
 
 def absent(node: Node, status: Status, reason: str) -> NodeReport:

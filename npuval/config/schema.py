@@ -147,6 +147,8 @@ class Config(Section):
     """Those that overrode the file. The command that repeats a result needs them too."""
     this_machine: Node | None = None
     nodes: list[Node] = []
+    some_nodes: bool = False
+    """Whether `choose` left out any of the file's."""
     suites: list[Suite] = []
     check_files: list[Path] = []
     run: RunSettings = Field(default_factory=RunSettings)
@@ -169,7 +171,9 @@ class Config(Section):
             if name not in known:
                 among = self.path or "the cluster, which without a config is this machine"
                 raise UsageError(f"{where}: no node {name!r} in {among}{near_miss(name, known)}")
-        return self.model_copy(update={"nodes": [known[name] for name in dict.fromkeys(names)]})
+        chosen = [known[name] for name in dict.fromkeys(names)]
+        fewer = self.some_nodes or len(chosen) < len(known)
+        return self.model_copy(update={"nodes": chosen, "some_nodes": fewer})
 
     @property
     def history_url(self) -> str:
