@@ -33,6 +33,10 @@ class Meeting:
     def passed(self) -> bool:
         return not self.failures and not self.void
 
+    @property
+    def has_wrong_data(self) -> bool:
+        return any(attempt.wrong_data for attempt in self.failures.values())
+
 
 @dataclass(slots=True)
 class PathRecord:
@@ -47,7 +51,11 @@ class PathRecord:
 
     @property
     def has_wrong_data(self) -> bool:
-        return bool(self.failed and any(a.wrong_data for a in self.failed.failures.values()))
+        return bool(self.failed and self.failed.has_wrong_data)
+
+    @property
+    def was_measured_alone(self) -> bool:
+        return bool(self.alone and self.alone.passed)
 
     @property
     def went(self) -> Went:
@@ -111,7 +119,7 @@ class Inquiry:
             and self.absent.keys().isdisjoint(path)
             and all(proven[name] < 2 * WITNESSES for name in path)
         ]
-        return min(waiting, key=lambda path: min(self._shares(path).values()), default=None)
+        return min(waiting, key=lambda path: min(self.shares(path).values()), default=None)
 
     def hear(self, pair: Pair, meeting: Meeting, alone: bool = False) -> None:
         self.absent |= meeting.absent
@@ -132,25 +140,25 @@ class Inquiry:
         return Evidence(self.racks, pairs, self.absent)
 
     def slowness(self) -> Evidence:
-        pairs = {path: self.pace(path) for path in self.records}
+        pairs = {path: self._pace(path) for path in self.records}
         return Evidence(self.racks, pairs, self.absent, of_speed=True)
 
-    def pace(self, path: Pair) -> Went:
+    def _pace(self, path: Pair) -> Went:
         """A pair may be slow for sharing a switch with others, so only alone does it count."""
         record = self.records[path]
         if record.went is not Went.WELL:
             return Went.NOWHERE
         if not self.slow_rails(path):
             return Went.WELL
-        return Went.BADLY if record.alone and record.alone.passed else Went.NOWHERE
+        return Went.BADLY if record.was_measured_alone else Went.NOWHERE
 
     def slow_rails(self, path: Pair) -> list[int]:
-        return [rail for rail, share in self._shares(path).items() if share < self._slow_share]
+        return [rail for rail, share in self.shares(path).items() if share < self._slow_share]
 
     def is_across(self, path: Pair) -> bool:
         return self.racks[path[0]] != self.racks[path[1]]
 
-    def _shares(self, path: Pair) -> dict[int, float]:
+    def shares(self, path: Pair) -> dict[int, float]:
         """Each rail's best speed, as a share of what is usual for it."""
         record, usual = self.records[path], self._usual_speeds()
         shares: dict[int, float] = {}

@@ -32,17 +32,17 @@ def meet(
     run: Visits, nodes: Sequence[tuple[Node, int]], check: Check, by_rail: bool = True
 ) -> Meeting:
     """Each node comes with the number of cards to find on it. `by_rail`: a group for each rail."""
-    # This machine's name may mean nothing to the others.
-    nodes = sorted(nodes, key=lambda entry: _is_nameless(entry[0]))
     first = _Gathering(run, nodes, check, by_rail)
     meeting = first.hold()
-    if run.interrupted or not (first.met_leftovers or (meeting.void and not meeting.absent)):
+    in_vain = first.met_leftovers or (meeting.void and not meeting.absent)
+    if run.interrupted or meeting.has_wrong_data or not in_vain:
         return meeting
-    again = _Gathering(run, nodes[1:] + nodes[:1], check, by_rail)
+    again = _Gathering(run, [*nodes[1:], nodes[0]], check, by_rail)
     return again.hold(SETTLE_SECONDS if first.met_leftovers else 0)
 
 
 def _is_nameless(node: Node) -> bool:
+    """This machine's name may mean nothing to the others, so they do not meet here."""
     return node.launcher == "local" and not node.address
 
 
@@ -50,10 +50,12 @@ class _Gathering:
     def __init__(
         self, run: Visits, nodes: Sequence[tuple[Node, int]], check: Check, by_rail: bool
     ) -> None:
-        self._run, self._nodes, self._check, self._by_rail = run, nodes, check, by_rail
-        self._meeting = Meeting(leader=nodes[0][0].name)
+        self._run, self._check, self._by_rail = run, check, by_rail
+        self._nodes = sorted(nodes, key=lambda entry: _is_nameless(entry[0]))
+        self._meeting = Meeting(leader=self._nodes[0][0].name)
         self._sessions: list[NodeSession] = []
         self._cut_short: set[NodeSession] = set()
+        self._attempts: dict[NodeSession, list[Attempt]] = {}
         self.met_leftovers = False
 
     def hold(self, after_seconds: float = 0) -> Meeting:
@@ -72,9 +74,11 @@ class _Gathering:
             list(pool.map(lambda session: session.probe.close(), sessions))
         if self._run.interrupted:
             return Meeting(meeting.leader, void=self._run.interrupted)
-        if meeting.absent:
+        if not meeting.has_wrong_data and any(map(self._is_excused, sessions)):
+            meeting.failures = {}
+        if meeting.absent and not meeting.failures:
             name, (_, why) = next(iter(meeting.absent.items()))
-            meeting.void, meeting.failures = f"{name} could not take part: {why}", {}
+            meeting.void = f"{name} could not take part: {why}"
         return meeting
 
     def _enter(self, session: NodeSession, cards: int) -> None:
@@ -88,11 +92,23 @@ class _Gathering:
                 self.met_leftovers = True
 
     def _look_again(self, session: NodeSession) -> None:
-        """A failure beside someone's job may be that job's doing."""
         if session not in self._cut_short:
             with self._heeding_loss(session):
-                session.occupancy.refresh()
+                session.occupancy.refresh(SETTLE_SECONDS)
                 self._is_taken(session)
+
+    def _is_excused(self, session: NodeSession) -> bool:
+        """By its loss, or by someone's job. But a card that hangs can itself look busy."""
+        if session.node.name not in self._meeting.absent:
+            return False
+        attempts = self._attempts.get(session, [])
+        if any(attempt.survivors for attempt in attempts):
+            return False
+        if session.is_lost:
+            return True
+        if any(attempt.result.outcome is Outcome.TIMED_OUT for attempt in attempts):
+            return session.occupancy.job_arrived(session.usable.cards)
+        return bool(session.usable.busy)
 
     def _is_taken(self, session: NodeSession) -> bool:
         if why := session.usable.refusal(tuple(session.usable.cards)):
@@ -121,7 +137,8 @@ class _Gathering:
             self._await(futures)
             attempts = {session: done.result() for done, session in futures.items()}
             # A probe that we stop may still report the deaths that we caused.
-            self._read({s.node.name: a for s, a in attempts.items() if s not in self._cut_short})
+            self._attempts = {s: a for s, a in attempts.items() if s not in self._cut_short}
+            self._read()
 
     def _take_part(self, session: NodeSession, seat: int, address: str, port: int) -> list[Attempt]:
         rails = min(map(len, self._meeting.cards.values()))
@@ -152,10 +169,10 @@ class _Gathering:
                 futures[future].probe.stop("its peer gave up")
             return
 
-    def _read(self, attempts: dict[str, list[Attempt]]) -> None:
-        meeting = self._meeting
+    def _read(self) -> None:
+        meeting, attempts = self._meeting, self._attempts
         for rail in range(max(map(len, attempts.values()))):
-            sides = {name: found[rail] for name, found in attempts.items() if found}
+            sides = {s.node.name: found[rail] for s, found in attempts.items() if found}
             short = {n: a for n, a in sides.items() if a.result.outcome is not Outcome.PASSED}
             if not short:
                 meeting.speeds[rail] = next(iter(sides.values())).result.metrics[0]
