@@ -92,9 +92,10 @@ class Evidence:
         for name in sorted(doubts, key=lambda name: -len(self._bad[name])):
             if free(name) and (witness := self._witness_for(name, doubts[name], cleared, taken)):
                 yield witness, name  # They meet at the node whose address is less in doubt.
+        heard_twice = set(filter(self._lacks_last_witness, self._bad))
         for one, other in open_pairs:
             settled = self._is_cleared(one, other) and self._is_cleared(other, one)
-            few = len(self._present) == 2 or any(map(self._lacks_last_witness, (one, other)))
+            few = len(self._present) == 2 or one in heard_twice or other in heard_twice
             once = self._pairs[one, other] is Went.BADLY_ONCE
             if once and (settled or few) and free(one, other):
                 yield one, other
