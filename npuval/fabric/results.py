@@ -21,13 +21,19 @@ WHAT_TO_SET = (
 
 
 class Conclusions:
-    def __init__(self, inquiry: Inquiry) -> None:
+    def __init__(self, inquiry: Inquiry, slowdown_percent: float) -> None:
+        """`slowdown_percent` is the least loss that history would hold against a card."""
         self._inquiry, self._records = inquiry, inquiry.records
         self.failing, self.slow = inquiry.failures().blame(), inquiry.slowness().blame()
         self._partners: dict[str, list[str]] = defaultdict(list)
-        for one, other in sorted(self._records):
-            self._partners[one].append(other)
-            self._partners[other].append(one)
+        self._best_share: dict[tuple[str, int], float] = defaultdict(float)
+        for path in sorted(self._records):
+            shares = inquiry.shares(path)
+            for name, partner in (path, path[::-1]):
+                self._partners[name].append(partner)
+                for rail, share in shares.items():
+                    self._best_share[name, rail] = max(self._best_share[name, rail], share)
+        self._fair_share = 1 - slowdown_percent / 100
         self._any_passed = any(record.passed for record in self._records.values())
 
     def attempts(self, name: str) -> list[Attempt]:
@@ -44,7 +50,7 @@ class Conclusions:
                 why = _first(record.failed).result.reason
                 yield f"{PAIRS} with {partner} failed once, and passed when tried again ({why})."
             explained = not self.slow.nodes.keys().isdisjoint(path)
-            if self._inquiry.slow_rails(path) and not record.alone and not explained:
+            if self._inquiry.slow_rails(path) and not record.was_measured_alone and not explained:
                 yield f"{PAIRS} with {partner} was slow, and was not measured alone."
 
     def _failures(self, name: str) -> Iterator[Attempt]:
@@ -83,13 +89,13 @@ class Conclusions:
             yield Attempt(_result(Outcome.INCONCLUSIVE, reason=why, peers=partners))
 
     def _passes(self, name: str) -> Iterator[Attempt]:
-        """A node's figures are its best ones, and never those of a partner that is slow."""
+        """A node's figures are its best ones, and never those of a slower partner."""
         partners = [p for p in self._partners[name] if self._went_well(name, p)]
         if not partners:
             return
         to_blame = self.slow.nodes.get(name) or _other_ends(name, self.slow.paths)
-        meeting = self._records[path_of(name, partners[0])].passed
-        assert meeting
+        meetings = filter(None, (self._records[path_of(name, p)].passed for p in partners))
+        meeting = max(meetings, key=lambda meeting: len(meeting.speeds))
         for rail in meeting.speeds:
             best: dict[str, Metric] = {}
             slow: dict[str, tuple[Metric, str]] = {}
@@ -100,7 +106,9 @@ class Conclusions:
                     continue
                 if is_slow and partner in to_blame:
                     slow.setdefault(metric.name, (metric, partner))
-                elif not is_slow and metric.value >= best.get(metric.name, metric).value:
+                elif is_slow or self._holds_back(partner, name, rail):
+                    continue
+                elif metric.value >= best.get(metric.name, metric).value:
                     best[metric.name] = metric
             if name in self.slow.nodes:  # A slow port is slow with everyone.
                 slow = {kind: found for kind, found in slow.items() if kind not in best}
@@ -112,6 +120,10 @@ class Conclusions:
                 peers = [] if name in self.slow.nodes else [partner]
                 facts = {"metrics": [metric], "details": {"slow_with": fold(to_blame)}}
                 yield Attempt(_result(Outcome.PASSED, devices=devices, peers=peers, **facts))
+
+    def _holds_back(self, partner: str, name: str, rail: int) -> bool:
+        """History heeds far smaller losses than `slow_percent`, and would lay them on both."""
+        return self._best_share[partner, rail] < self._fair_share * self._best_share[name, rail]
 
     def _figure(self, path: Pair, rail: int, is_slow: bool) -> Metric | None:
         record = self._records[path]

@@ -76,7 +76,7 @@ class Fabric:
         """Add the pairs' results to the nodes' reports. Returns them."""
         results = self._skip_unfit(PAIRS)
         for inquiry in self._inquiries:
-            found = Conclusions(inquiry)
+            found = Conclusions(inquiry, self._run.config.verdicts.slowdown_percent)
             doubts = {}
             for name in sorted(inquiry.racks):
                 attempts = found.attempts(name)
@@ -98,11 +98,10 @@ class Fabric:
         for names in (group for group in groups if len(group) > 1):
             meeting = self._meet(names, ALL_NODES)
             present = [name for name in names if name not in meeting.absent]
-            wrong_data = any(seen.wrong_data for seen in meeting.failures.values())
-            if not meeting.passed and not wrong_data and len(present) > 1:
+            if not meeting.passed and not meeting.has_wrong_data and len(present) > 1:
                 absent, meeting = meeting.absent, self._meet(present, ALL_NODES)
                 meeting.absent |= absent
-            attempts = {name: _part_in(meeting, name, len(names)) for name in names}
+            attempts = {name: _part_in(meeting, name) for name in names}
             for name, attempt in attempts.items():
                 results += self._add(name, [attempt], [], *meeting.absent.get(name, (None, None)))
             if not meeting.passed:
@@ -161,6 +160,8 @@ class Fabric:
         run, report = self._run, self._run.nodes[name]
         added = [self._finish(name, attempt) for attempt in attempts]
         results = report.results + added
+        if stopped is Status.BUSY and self._nodes[name].share_node and report.status.is_validated:
+            stopped = why = None  # Its free cards decide its status.
         if report.reason not in (None, NOTHING_CONCLUSIVE):
             stopped, why = report.status, report.reason
         status = status_of(results, stopped)
@@ -185,7 +186,7 @@ class Fabric:
         partners = result.details.get("slow_with") or ",".join(result.peers[:WITNESSES])
         if partners:
             words += ["--nodes", f"{name},{partners}"]
-        words += [*config.flags, "--only", "fabric" if result.check == PAIRS else ALL_NODES]
+        words += [*config.flags, "--only", result.check]
         return shlex.join(words + (["--cards", ",".join(map(str, cards))] if cards else []))
 
     def _tell_of(self, doubts: dict[str, str | None]) -> None:
@@ -195,15 +196,16 @@ class Fabric:
             self._run.problems.append(f"the fabric is in doubt on {fold(doubts)}; {name}: {why}")
 
 
-def _part_in(meeting: Meeting, name: str, nodes: int) -> Attempt:
+def _part_in(meeting: Meeting, name: str) -> Attempt:
     result = Result(check=ALL_NODES, outcome=Outcome.PASSED)
     if name in meeting.absent:
         result.outcome, result.reason = Outcome.SKIPPED, meeting.absent[name][1]
     elif meeting.void:
         result.outcome, result.reason = Outcome.INCONCLUSIVE, meeting.void
     elif seen := meeting.failures.get(0):
-        why = f"fails over {nodes} nodes ({seen.result.reason}); `--level deep` tries every pair"
-        result.outcome, result.reason = Outcome.INCONCLUSIVE, f"{why}; {WHAT_TO_SET}"
+        why = f"fails over {len(meeting.cards)} nodes ({seen.result.reason})"
+        result.outcome = Outcome.INCONCLUSIVE
+        result.reason = f"{why}; `--level deep` tries every pair; {WHAT_TO_SET}"
         return Attempt(result, seen.log if name == meeting.leader else "")
     elif name == meeting.leader:  # One figure, so that a slowdown is one finding.
         result.metrics = list(meeting.speeds.values())

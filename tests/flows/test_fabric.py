@@ -1,5 +1,6 @@
 """The fabric flow with real probes, as it runs when Prefect is away."""
 
+import shlex
 import threading
 import time
 from pathlib import Path
@@ -12,7 +13,8 @@ from npuval.config import load_config
 from npuval.fabric import meeting, validation
 from npuval.fabric.inquiry import Meeting
 from npuval.fabric.validation import Fabric
-from npuval.models import Hardware, Metric, NodeReport, Result
+from npuval.models import Hardware, Metric, NodeReport, Result, Status
+from npuval.node.attempts import Attempt
 from npuval.node.session import NOTHING_CONCLUSIVE
 from npuval.run import Run
 from npuval.selection import Selection
@@ -158,6 +160,40 @@ def test_a_node_that_has_become_busy_gets_no_load(monkeypatch, tmp_path):
     assert [node.status for node in report.nodes] == ["incomplete", "busy"]
     assert "b could not take part: the node is busy" in told(report)["a"][0][1]
     assert not report.findings and not (tmp_path / "opened").exists()
+
+
+def test_a_shared_node_keeps_the_status_that_its_free_cards_gave_it():
+    run = begin(simulated("a", 2), simulated("b", 2, "busy@1"), "share_node = true\n")
+    for node in run.nodes.values():
+        node.results = [Result(check="memory.patterns", devices=[0], outcome="passed")]
+        node.status, node.reason = Status.HEALTHY, None
+    report = finish(run)
+    assert [(node.status, node.reason) for node in report.nodes] == [("healthy", None)] * 2
+    outcome, reason = told(report)["b"][-1]
+    assert outcome == "skipped" and "card 1" in reason
+
+
+def test_a_results_command_runs_its_check_though_the_config_turns_it_off(monkeypatch):
+    speeds = {0: Metric(name="bus_bandwidth", value=22)}
+    monkeypatch.setattr(
+        validation, "meet", lambda *_, by_rail: Meeting("a", {"a": [], "b": []}, speeds)
+    )
+    tables = host("a,b"), "[fabric]\nenabled = false"
+    report = finish(begin(*tables, selection=Selection(only=("fabric.all_reduce",))))
+    *_, only = shlex.split(report.nodes[0].results[0].command)
+    assert fabric_applies(begin(*tables, selection=Selection(only=(only,))))
+
+
+def test_all_nodes_counts_only_those_that_took_part(monkeypatch):
+    def meet(run, nodes, check, by_rail):
+        if len(nodes) == 3:
+            return Meeting("a", void="c is busy", absent={"c": (Status.BUSY, "a job")})
+        failed = Result(check=check.name, outcome="timed_out", reason="no answer")
+        return Meeting("a", {"a": [], "b": []}, failures={0: Attempt(failed)})
+
+    monkeypatch.setattr(validation, "meet", meet)
+    report = finish(begin(host("a,b,c"), selection=Selection(only=("fabric.all_nodes",))))
+    assert "fails over 2 nodes" in report.nodes[0].results[0].reason
 
 
 def test_a_node_that_has_gone_is_not_its_partners_fault():

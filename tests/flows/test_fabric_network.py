@@ -74,5 +74,5 @@ def test_a_host_that_is_cut_off_is_blamed_alone(hosts, night):
     assert result["cause"] == "network"
     assert "=== h" in Path(result["log"]).read_text()
     words = shlex.split(result["command"])
-    assert words[:2] + words[-2:] == ["npuval", "run", "--only", "fabric"]
+    assert words[:2] + words[-2:] == ["npuval", "run", "--only", "fabric.all_reduce"]
     assert sorted(expand(words[words.index("--nodes") + 1])) == NAMES

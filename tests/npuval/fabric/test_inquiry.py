@@ -2,11 +2,14 @@
 
 import random
 from dataclasses import dataclass, field
+from itertools import combinations
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from npuval.config.verdicts import VerdictSettings
+from npuval.fabric.blame import Evidence, Went
 from npuval.fabric.inquiry import MOST_FURTHER_ROUNDS, Inquiry, Meeting
 from npuval.fabric.pairing import opening_rounds, path_of
 from npuval.fabric.results import PAIRS, Conclusions
@@ -23,6 +26,10 @@ def cluster(count, rack_size=None):
     return {f"n{i}": rack_size and f"r{i // rack_size}" for i in range(count)}
 
 
+def conclude(inquiry):
+    return Conclusions(inquiry, VerdictSettings().slowdown_percent)
+
+
 @dataclass
 class World:
     """Each set holds nodes or paths."""
@@ -37,6 +44,7 @@ class World:
     rails: tuple = (0, 1)
     """Those that the faults are on."""
     wrong_data: bool = False
+    slow_share: float = 0.6
     noise: float = 0
     chance: random.Random = field(default_factory=lambda: random.Random(0))
     rounds: list = field(default_factory=list)
@@ -58,7 +66,7 @@ class World:
                 result = Result(check=PAIRS, outcome="timed_out", reason="no answer")
                 meeting.failures[rail] = Attempt(result, wrong_data=self.wrong_data)
             else:
-                value = speed * (0.6 if is_slow and rail in self.rails else 1)
+                value = speed * (self.slow_share if is_slow and rail in self.rails else 1)
                 value *= self.chance.gauss(1, self.noise)
                 meeting.speeds[rail] = Metric(name="bus_bandwidth", value=value, better="higher")
         return meeting
@@ -70,7 +78,7 @@ class World:
                 self.alone.append(pair)
                 inquiry.hear(pair, self.meet(pair, alone=True), alone=True)
             if not (pairs := inquiry.next_round()):
-                return Conclusions(inquiry)
+                return conclude(inquiry)
             assert len({name for pair in pairs for name in pair}) == 2 * len(pairs)
             self.rounds.append(pairs)
             for pair in pairs:
@@ -306,3 +314,46 @@ def test_a_fault_is_one_finding_from_the_night_it_begins_until_it_ends(rack_size
     getattr(world, fault).clear()
     assert night() == [("recovered", kind, names, [])]
     assert not night()
+
+
+@pytest.mark.parametrize(("rack_size", "slow"), [(2, {"n1"}), (6, {"n1", "n2"})])
+def test_a_slightly_slow_node_does_not_spoil_its_partners_history(rack_size, slow):
+    world, nights = World(cluster(12, rack_size), slow_share=0.9, noise=0.005), Nights()
+    for night in range(14):
+        world.slow = slow if night >= 6 else set()
+        nights(*world.nodes(night=NIGHT + night))
+    assert {name for finding in nights.ever.values() for name in finding.nodes} == slow
+
+
+def test_a_slow_pair_whose_turn_alone_showed_nothing_gets_a_note():
+    world = World(cluster(8), slow={"n1"})
+    inquiry = Inquiry(world.racks, NIGHT)
+    for pair in inquiry.next_round() + inquiry.next_round():
+        inquiry.hear(pair, world.meet(pair))
+    while pair := inquiry.next_alone():
+        inquiry.hear(pair, Meeting(pair[0], void="a port is taken"), alone=True)
+    assert ["not measured alone" in note for note in conclude(inquiry).notes("n1")] == [True] * 2
+
+
+def test_a_partner_that_shows_fewer_cards_does_not_hide_the_others():
+    world = World(cluster(3))
+    inquiry = Inquiry(world.racks, NIGHT)
+    for pair in combinations(world.racks, 2):
+        meeting = world.meet(pair)
+        if "n0" in pair:
+            del meeting.speeds[1]
+        inquiry.hear(pair, meeting)
+    assert [a.result.devices for a in conclude(inquiry).attempts("n1")] == [[0], [5]]
+
+
+def test_work_grows_only_with_the_pairs_when_all_fail_at_deep():
+    class Racks(dict):
+        looks = 0
+
+        def __getitem__(self, name):
+            self.looks += 1
+
+    racks = Racks(cluster(60))
+    pairs = dict.fromkeys(combinations(sorted(racks), 2), Went.BADLY_ONCE)
+    Evidence(racks, pairs, gone=()).seat_next(set())
+    assert racks.looks < 50 * len(pairs)
