@@ -1,15 +1,9 @@
 """Errors that the operator can mend."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
+from npuval_probe.simulator.spelling import near_miss
+
+__all__ = ["UsageError", "near_miss"]
 
 
 class UsageError(Exception):
     """Bad usage, config or input. The command prints the message as one line and exits 2."""
-
-
-def near_miss(word: str, known: Iterable[str]) -> str:
-    """Text to append to an error: the closest known word, or nothing if none is close."""
-    by_lower_case = {name.lower(): name for name in known}
-    close = get_close_matches(word.lower(), by_lower_case, n=1)
-    return f"; did you mean {by_lower_case[close[0]]!r}?" if close else ""

@@ -6,7 +6,6 @@ import enum
 import warnings
 
 from npuval_probe.simulator import memory, runtime
-from npuval_probe.simulator.chips import FAMILY_OF
 from npuval_probe.simulator.memory import Tensor
 from npuval_probe.simulator.streams import current_stream
 
@@ -44,7 +43,7 @@ def get_npu_format(tensor: Tensor) -> Format:
 def npu_format_cast(tensor: Tensor, acl_format: int) -> Tensor:
     wanted, allowed = Format(acl_format), config.internal_formats
     if allowed is None:
-        allowed = FAMILY_OF[runtime.node().chip] not in ("A2", "A3")
+        allowed = runtime.node().family.name not in ("A2", "A3")
     if wanted not in BASE_FORMATS and not allowed:
         warnings.warn(
             "Cannot create tensor with internal format while allow_internal_format=False, "

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from npuval_probe.simulator.chips import ALIASES, FAMILIES, FAMILY_OF, Family
+from npuval_probe.simulator.chips import ALIASES, CHIPS, Family
+from npuval_probe.simulator.spelling import near_miss
 
 MAX_DEVICES = 16
 CANN = "9.0.0"
 OLD_CANN = "8.2.RC1"
-
-CHIPS = {chip: FAMILIES[family].description for chip, family in FAMILY_OF.items()}
 
 FAULTS = {
     "stray-context": "using the card also opens a context on another",
@@ -96,7 +94,7 @@ class Simulation:
 
     @property
     def family(self) -> Family:
-        return FAMILIES[FAMILY_OF[self.chip]]
+        return CHIPS[self.chip]
 
     @property
     def cards(self) -> list[int]:
@@ -129,7 +127,7 @@ def _chip(text: str) -> str:
     known = {**{chip.upper(): chip for chip in CHIPS}, **ALIASES}
     name = text.strip().upper().removeprefix("ASCEND").strip()
     if name not in known:
-        advice = _near_miss(name, known) or "; try 910B3, 910A, A3 or 310P"
+        advice = _advice(name, [*CHIPS, *ALIASES]) or "; try 910B3, 910A, A3 or 310P"
         raise ValueError(f"cannot simulate the chip {text[:60]!r}{advice}")
     return known[name]
 
@@ -138,7 +136,7 @@ def _fault(text: str, devices: int) -> Fault:
     name, at, place = text.strip().partition("@")
     known = [*FAULTS, *STATES]
     if name not in known:
-        advice = _near_miss(name.lower(), known) or f"; there are {', '.join(known)}"
+        advice = _advice(name, known) or f"; there are {', '.join(known)}"
         raise ValueError(f"unknown fault {name[:60]!r}{advice}")
     if not at:
         return Fault(name)
@@ -159,6 +157,5 @@ def _fault(text: str, devices: int) -> Fault:
     return fault
 
 
-def _near_miss(name: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(name[:60], list(known), n=1)
-    return f"; did you mean {matches[0]}?" if matches else ""
+def _advice(name: str, known: Sequence[str]) -> str:
+    return near_miss(name[:60], known).replace("'", "")

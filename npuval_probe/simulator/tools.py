@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from npuval_probe.simulator.chips import BUSY_MB, FAMILY_OF, IDLE_MB, MEMORY_MB
+from npuval_probe.simulator.chips import BUSY_MB, IDLE_MB, MEMORY_MB
 from npuval_probe.simulator.spec import Simulation
 
 DRIVER = "25.5.0"
@@ -24,14 +24,12 @@ class Answer:
 def npu_smi(node: Simulation) -> dict[str, Answer]:
     busy = [card for card in node.cards if node.has("busy", card)]
     later = [card for card in node.cards if node.has("busy-midrun", card)]
-    texts = {"info -m": _mapping(node), "info -l": _listing(node), "info -t topo": _topology(node)}
+    texts = {"info -m": _mapping(node), "info -t topo": _topology(node)}
     for board, cards in _boards(node).items():
-        for subject, describe in [("board", _board), ("health", _health), ("ecc", _ecc)]:
-            command = f"info -t {subject} -i {board}"
-            texts[command] = describe(node, board, cards, whole=True)
-            for card in cards:
-                texts[f"{command} -c {_chip_id(node, card)}"] = describe(node, board, [card], False)
-        texts[f"info -t topo -i {board}"] = texts["info -t topo"]
+        texts[f"info -t board -i {board}"] = _board(node, board, cards)
+        texts[f"info -t ecc -i {board}"] = _ecc(node, board, cards)
+        for card in cards:
+            texts[f"info -t health -i {board} -c {_chip_id(node, card)}"] = _health(node, card)
     return {
         "info": Answer(_info(node, busy), _info(node, busy + later) if later else None),
         **{arguments: Answer(text) for arguments, text in texts.items()},
@@ -51,7 +49,6 @@ def hccn_tool(node: Simulation) -> dict[str, Answer]:
         ]
         for subject, text in [
             ("link", f"link status: {'DOWN' if down else 'UP'}"),
-            ("net_health", f"net health status: {'Fault' if down else 'Success'}"),
             ("link_stat", "\n".join(f"[device {card}]{line}" for line in lines)),
         ]:
             answers[f"-i {card} -{subject} -g"] = Answer(text)
@@ -68,12 +65,12 @@ def _chip_id(node: Simulation, card: int) -> int:
 
 
 def _name(node: Simulation) -> str:
-    return "Ascend910" if FAMILY_OF[node.chip] == "A3" else node.chip
+    return "Ascend910" if node.family.name == "A3" else node.chip
 
 
 def _bus_id(node: Simulation, card: int) -> str:
     # The two chips of a 300I Duo share a PCIe address; those of an A3 do not.
-    slot = card // 2 if FAMILY_OF[node.chip] == "310P" else card
+    slot = card // 2 if node.family.name == "310P" else card
     return f"0000:{0x11 + 8 * slot:02X}:00.0"
 
 
@@ -82,7 +79,7 @@ def _status(node: Simulation, card: int) -> str:
 
 
 def _info(node: Simulation, busy: Sequence[int]) -> str:
-    family = FAMILY_OF[node.chip]
+    family = node.family.name
     widths = (31, 17, 54) if family == "310P" else (27, 15, 52)
     inner = sum(widths) + 2
     pad = 8 if family == "310P" else 6
@@ -109,8 +106,8 @@ def _info(node: Simulation, busy: Sequence[int]) -> str:
     jobs = [
         rule("-"),
         row("NPU     Chip", "Process id", _job("Process name", "Process memory(MB)")),
+        rule("="),
     ]
-    jobs.append(rule("="))
     for board, cards in _boards(node).items():
         for card in cards:
             chip = _chip_id(node, card)
@@ -141,7 +138,7 @@ def _job(name: str, memory: object) -> str:
 
 
 def _mapping(node: Simulation) -> str:
-    a3 = FAMILY_OF[node.chip] == "A3"
+    a3 = node.family.name == "A3"
     rows: list[list[object]] = [["NPU ID", "Chip ID", "Chip Logic ID", "Chip Phy-ID", "Chip Name"]]
     for board, cards in _boards(node).items():
         name = _name(node) if a3 else f"Ascend {node.chip}"
@@ -156,14 +153,8 @@ def _fields(fields: Iterable[tuple[str, object]], width: int = 31) -> str:
     return "\n".join(f"\t{name:<{width}}: {value}" for name, value in fields)
 
 
-def _listing(node: Simulation) -> str:
-    boards = _boards(node)
-    blocks = [_fields([("NPU ID", b), ("Chip Count", len(c))]) for b, c in boards.items()]
-    return "\n\n".join([_fields([("Total Count", len(boards))]), *blocks])
-
-
 def _topology(node: Simulation) -> str:
-    link = "PHB" if FAMILY_OF[node.chip] == "310P" else "HCCS"
+    link = "PHB" if node.family.name == "310P" else "HCCS"
     names = [f"NPU{card}" for card in node.cards]
     lines = ["\t   " + "".join(f"{name:<11}" for name in names) + "CPU Affinity"]
     for name in names:
@@ -173,7 +164,7 @@ def _topology(node: Simulation) -> str:
     return "\n".join([*lines, "", "Legend:", "", "  X    = Self"])
 
 
-def _board(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> str:
+def _board(node: Simulation, board: int, cards: Sequence[int]) -> str:
     return _fields(
         [
             ("NPU ID", board),
@@ -182,29 +173,25 @@ def _board(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> s
             ("Firmware Version", FIRMWARE),
             ("Compatibility", "OK"),
             ("PCIe Bus Info", _bus_id(node, cards[0])),
-            ("Chip Count", len(cards)) if whole else ("Chip ID", _chip_id(node, cards[0])),
+            ("Chip Count", len(cards)),
         ]
     )
 
 
-def _health(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> str:
-    if whole:
-        chips = [[("Health", _status(node, c)), ("Chip ID", _chip_id(node, c))] for c in cards]
-        heading = _fields([("NPU ID", board), ("Chip Count", len(cards))])
-        return "\n\n".join([heading, *map(_fields, chips)])
-    alarm = node.has("alarm", cards[0])
+def _health(node: Simulation, card: int) -> str:
+    alarm = node.has("alarm", card)
     information = "node type=HBM, sensor type=Memory, event state=multi-bit ECC error"
     return _fields(
         [
-            ("Health Status", _status(node, cards[0])),
+            ("Health Status", _status(node, card)),
             ("Error Code", "80E01809" if alarm else "NA"),
             ("Error Information", information if alarm else "NA"),
         ]
     )
 
 
-def _ecc(node: Simulation, board: int, cards: Sequence[int], whole: bool) -> str:
-    memories = ["DDR"] if FAMILY_OF[node.chip] == "310P" else ["DDR", "HBM"]
+def _ecc(node: Simulation, board: int, cards: Sequence[int]) -> str:
+    memories = ["DDR"] if node.family.name == "310P" else ["DDR", "HBM"]
     blocks = [_fields([("NPU ID", board), ("Chip Count", len(cards))], 41)]
     for card in cards:
         faulty = (memories[-1], "Double") if node.has("ecc", card) else None

@@ -29,6 +29,7 @@ def test_chip_names_are_made_canonical(given_as, chip):
     ("chip", "devices", "fault", "message"),
     [
         ("910B33", 2, "slow", "did you mean 910B3?"),
+        ("910PremiumB", 2, "slow", "did you mean 910PremiumA?"),
         ("H100", 2, "slow", "try 910B3"),
         ("A2", 0, "slow", "1 to 16 cards, not 0"),
         ("A2", 17, "slow", "1 to 16 cards, not 17"),
