@@ -1,18 +1,12 @@
 """Printing. Text from users and nodes is never read as markup or as terminal codes."""
 
 import json
-import re
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
 
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+from npuval.reports.plain_text import plain
 
-_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def plain(text: object) -> str:
-    return _CONTROL.sub("", str(text))
+__all__ = ["plain", "print_json", "print_table", "say", "warn"]
 
 
 def say(text: str = "") -> None:
@@ -27,7 +21,7 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2), flush=True)
 
 
-def print_table(header: "Sequence[str]", rows: "Iterable[Sequence[object]]") -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that never wrap, so that each row stays one line for grep."""
     lines = [[name.upper() for name in header]]
     lines += [["-" if c is None else " ".join(plain(c).split()) for c in row] for row in rows]

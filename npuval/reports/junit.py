@@ -5,6 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from npuval.models import NodeReport, Outcome, Result, RunReport, Status
 from npuval.reports import words
+from npuval.reports.plain_text import plain
 from npuval.reports.ranking import is_slow
 
 _TAGS = {
@@ -71,10 +72,10 @@ def _add_result(suite: Element, node: str, result: Result) -> None:
             notes = {"advice": result.advice, "repeat": result.command, "log": result.log}
             lines = [f"{label}: {text}" for label, text in notes.items() if text]
             lines.append(words.tail(result.log_tail, 8000))
-            verdict.text = words.printable("\n".join(lines))
+            verdict.text = plain("\n".join(lines))
     if result.metrics:
         readings = (f"{m.name} = {m.value:g} {m.unit}".strip() for m in result.metrics)
-        _add(case, "system-out").text = words.printable("\n".join(readings))
+        _add(case, "system-out").text = plain("\n".join(readings))
 
 
 def _add(parent: Element, tag: str, **attributes: str) -> Element:

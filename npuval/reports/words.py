@@ -1,6 +1,5 @@
 """The sentences that the terminal, Slack, Prefect and the page share. All are plain text."""
 
-import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,27 +7,18 @@ from datetime import UTC, datetime
 
 from npuval.models import Finding, NodeReport, Outcome, Result, RunReport, Status, name_cards
 from npuval.node_names import fold
-
-# Terminal codes, what XML and UTF-8 cannot hold, and the marks that make text read backwards.
-_UNPRINTABLE = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]"
-    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
-
-
-def printable(text: object) -> str:
-    return _UNPRINTABLE.sub("", str(text))
+from npuval.reports.plain_text import plain
 
 
 def line(text: object, limit: int = 300) -> str:
     """One printable line of at most `limit` characters."""
-    short = " ".join(printable(str(text or "")[: limit * 8]).split())
+    short = " ".join(plain(str(text or "")[: limit * 8]).split())
     return short if len(short) <= limit else short[: limit - 1] + "…"
 
 
 def tail(text: str | None, limit: int) -> str:
     """The last `limit` characters."""
-    end = printable((text or "")[-limit * 4 :]).strip("\n")
+    end = plain((text or "")[-limit * 4 :]).strip("\n")
     return end if len(end) <= limit else "…" + end[1 - limit :]
 
 
@@ -54,7 +44,7 @@ def span(seconds: float) -> str:
 
 def node_range(names: Sequence[str], limit: int = 80) -> str:
     """`npu[01-16]`; where that would be long, the first few and how many more."""
-    folded = printable(names[0] if len(names) == 1 else fold(names))
+    folded = plain(names[0] if len(names) == 1 else fold(names))
     if len(folded) <= limit or len(names) == 1:
         return line(folded, limit)
     first = sorted(names)[: min(3, len(names) - 1)]

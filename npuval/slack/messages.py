@@ -10,6 +10,7 @@ from urllib.parse import quote
 from npuval.config.outputs import Mentions, is_web_address
 from npuval.models import Finding, RunReport
 from npuval.reports import words
+from npuval.reports.plain_text import plain
 from npuval.reports.ranking import SEVERITIES, Severity
 from npuval.verdicts.cases import worst_first
 
@@ -34,7 +35,7 @@ def digest(
     """`news` is told in full and may ping; `still_open` is a reminder, and pings nobody."""
     findings = worst_first(news) + worst_first(still_open)
     labels = [_label(finding, is_news=index < len(news)) for index, finding in enumerate(findings)]
-    tally = Counter(label.partition(" (")[0] for label in labels)
+    tally = Counter(labels)
     title = ", ".join(f"{times:,} {label.lower()}" for label, times in tally.items())
     title = f"{words.headline(report)} · {title}" if findings else f"All clear: {_clear(report)}"
     pings = _pings(mentions, (SEVERITIES[f.kind] for f in news if f.state != "recovered"))
@@ -130,7 +131,7 @@ def _footer(report: RunReport) -> Block:
 def _link(target: str | None, label: str) -> str:
     if not target:
         return ""
-    url = html.escape(quote(words.printable(target), safe=":/%?=&#@+~[]"))
+    url = html.escape(quote(plain(target), safe=":/%?=&#@+~[]"))
     if is_web_address(target) and len(url) <= 400:
         return f"<{url}|{label}>"
     return f"{label}: `{escape(target)}`"
