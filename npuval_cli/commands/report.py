@@ -8,6 +8,7 @@ import typer
 from npuval.errors import UsageError
 from npuval_cli.options import ConfigFile, Json
 from npuval_cli.output import print_json, say
+from npuval_cli.stored import open_history
 
 
 def report(
@@ -29,12 +30,9 @@ def report(
       npuval report --out /var/www/npuval/index.html
       npuval report --json > tonight.json
     """
-    from npuval.config import load_config
-    from npuval.history import History
     from npuval.reports import html, words
 
-    settings = load_config(config)
-    with History(settings.history_url, settings.verdicts) as history:
+    with open_history(config) as history:
         stored = history.report(run)
         if stored is None:
             latest = history.report() if run is not None else None

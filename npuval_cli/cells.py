@@ -1,0 +1,35 @@
+"""History's values, as the commands print them."""
+
+from collections.abc import Collection
+from datetime import UTC, datetime
+
+from npuval.node_names import fold
+from npuval.reports import words
+
+
+def cell(value: object) -> str | None:
+    match value:
+        case datetime():
+            return words.moment(value)
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:.5g}"
+        case list():
+            return ",".join(map(str, value)) or None
+        case dict():
+            parts = (
+                f"{key} {item[0]} -> {item[1]}" if isinstance(item, tuple) else f"{item} {key}"
+                for key, item in value.items()
+            )
+            return ", ".join(parts) or None
+    return None if value is None else str(value)
+
+
+def node_list(names: Collection[str]) -> str:
+    # Folding imports ClusterShell, which most findings can do without.
+    return next(iter(names)) if len(names) == 1 else fold(names)
+
+
+def iso(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")

@@ -1,0 +1,22 @@
+"""What the commands that use history share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from npuval.history import History
+
+Check = Annotated[
+    str | None,
+    typer.Option(metavar="PATTERN", help="Only this check, group of checks or glob of names."),
+]
+
+
+def open_history(config: Path | None) -> "History":
+    from npuval.config import load_config
+    from npuval.history import History
+
+    loaded = load_config(config)
+    return History(loaded.history_url, loaded.verdicts)
