@@ -40,6 +40,11 @@ class Reading:
     def best(self) -> float | None:
         return self.normal if self.series.best is None else self.series.best
 
+    @property
+    def scatter(self) -> float:
+        """The standard deviation of tonight's repeats. Past the value itself it says no more."""
+        return statistics.MAD_TO_SIGMA * min(self.metric.spread or 0, 1)
+
     def is_slow(self, cost: float) -> bool:
         if self.fallen_from is not None:
             return cost > self.fallen_from
@@ -136,8 +141,8 @@ def _set_baselines(
     for (reading, node, memory), own in zip(group, samples, strict=True):
         series = reading.series
         reading.noise = max(statistics.noise(own, fleet), 1e-3)
-        if own.nights < HOST_NIGHTS and reading.metric.spread:
-            reading.noise = max(reading.noise, statistics.MAD_TO_SIGMA * reading.metric.spread)
+        if own.nights < HOST_NIGHTS:
+            reading.noise = max(reading.noise, reading.scatter)
         reading.margin = max(floor, settings.slowdown_sigmas * reading.noise)
         if own.nights >= (HOST_NIGHTS if _is_host(node, reading) else 1):
             reading.normal = own.centre
@@ -176,6 +181,11 @@ def _set_peers(readings: list[Reading], settings: VerdictSettings) -> None:
     margin = max(statistics.gap(settings.outlier_percent), settings.outlier_sigmas * spread)
     # A few peers say little about how much healthy ones differ.
     margin *= 1 + 3 / max(count - 1, 1.5)
+    if count == 2:
+        # No median shields a card from its only peer's noise, or from that peer's lucky night.
+        peer = min(readings, key=lambda reading: reading.cost)
+        centre = peer.cost if peer.normal is None else max(peer.cost, peer.normal)
+        margin = max(margin, 3 * peer.scatter)
     by_place: dict[tuple[int, ...], list[float]] = defaultdict(list)
     for reading in readings:
         by_place[tuple(reading.series.devices)].append(reading.cost)
@@ -189,6 +199,4 @@ def _set_peers(readings: list[Reading], settings: VerdictSettings) -> None:
         if here is None and wired_so:
             continue
         reading.peer_normal = here if here is not None and here - centre > margin / 2 else centre
-        reading.peer_margin, reading.peers = margin, count
-        if reading.metric.spread:
-            reading.peer_margin = max(margin, 3 * statistics.MAD_TO_SIGMA * reading.metric.spread)
+        reading.peer_margin, reading.peers = max(margin, 3 * reading.scatter), count

@@ -187,6 +187,24 @@ def test_a_fleet_that_differs_widely_has_no_outliers(nodes, cards):
             assert night(*(night.speeds(f"n{n}", *row) for n, row in enumerate(levels))) == []
 
 
+def two_cards(one, other, spread=None):
+    pairs = (one, spread), (other, None)
+    results = [
+        measured("memory.speed", [card], value, again=value, spread=scatter)
+        for card, (value, scatter) in enumerate(pairs)
+    ]
+    return node("n1", results)
+
+
+def test_a_lone_peer_whose_repeats_scatter_makes_no_outlier():
+    assert Nights()(two_cards(150, 100, spread=0.2)) == []
+    assert brief(Nights()(two_cards(150, 100, spread=0.01))) == [("new", "outlier", ["n1"], [1])]
+
+
+def test_a_lone_peers_lucky_night_makes_no_outlier():
+    assert settled()(two_cards(150, 100)) == []
+
+
 def check_alone(seed, is_slow=lambda place: False):
     """One 8-card node as `npuval check` takes it: measured, and its suspects measured again."""
     rng = random.Random(seed)
