@@ -86,12 +86,17 @@ class Docket:
         name = node[0]
         for case in self._by_node[node]:
             member = case.members[name]
-            # A flaky check that now fails outright has not recovered.
-            if any(sign.replace("flaky", "failure", 1) in signs for sign in member.signs - signs):
+            # A flaky check that now fails outright has not recovered, nor has the reverse.
+            if turned := signs.intersection(map(_turned, member.signs - signs)):
                 self._absorbed.add((case.finding.id, name))
             member.signs &= signs
             if case.finding.kind == "failure" and all(s.startswith("flaky") for s in member.signs):
-                member.signs.clear()
+                # The operator knows of it already, and a milder name for it is no news.
+                if not case.shared_by and any(sign.startswith("flaky") for sign in turned):
+                    case.finding.kind = "flaky"
+                    member.signs |= turned
+                else:
+                    member.signs.clear()
         for trouble in troubles:
             if known := self._continued(node, trouble):
                 self._add(known, node, trouble)
@@ -223,6 +228,11 @@ class Docket:
 
 def _family(kind: FindingKind) -> str:
     return "performance" if kind in PERFORMANCE else kind
+
+
+def _turned(sign: str) -> str:
+    kind, _, key = sign.partition(" ")
+    return {"flaky": f"failure {key}", "failure": f"flaky {key}"}.get(kind, sign)
 
 
 def _update(case: Case, seen: dict[str, list[Trouble]], now: datetime) -> None:

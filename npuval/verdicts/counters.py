@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from npuval.config.verdicts import VerdictSettings
-from npuval.models import Metric, NodeReport, Result, name_cards
+from npuval.models import Metric, NodeReport, Result, RunReport, name_cards
 from npuval.verdicts.memory import Counter, NodeMemory
-from npuval.verdicts.trouble import Trouble, place
+from npuval.verdicts.trouble import FORGET_AFTER_RUNS, Trouble, depth, left_out, place, was_skipped
 
 QUIET_NIGHTS = 3
 QUIET_SECONDS = (QUIET_NIGHTS * 24 - 4) * 3600
@@ -18,12 +18,14 @@ def signs(memory: NodeMemory) -> set[str]:
 
 
 def judge(
-    now: float,
+    report: RunReport,
     node: NodeReport,
     memory: NodeMemory,
     failed: list[Trouble],
     settings: VerdictSettings,
 ) -> Iterator[Trouble]:
+    now, level = report.started_at.timestamp(), depth(report)
+    unread = set(memory.counters)
     broken = {card for trouble in failed for card in trouble.devices}
     grown: dict[tuple[int, ...], list[tuple[str, Result, Metric, float]]] = defaultdict(list)
     for result in node.results:
@@ -31,7 +33,10 @@ def judge(
             if not metric.counter:
                 continue
             key = f"{place(result.check, result.devices)} {metric.name}"
-            counter = memory.counters.setdefault(key, Counter(result.devices, metric.value))
+            first = Counter(result.check, result.devices, metric.value, level)
+            counter = memory.counters.setdefault(key, first)
+            counter.level, counter.missed = min(counter.level, level), 0
+            unread.discard(key)
             before, counter.value = counter.value, metric.value
             told = result.outcome.is_failure or broken.intersection(result.devices)
             if metric.value - before > _allowed(metric.name, settings) and not told:
@@ -39,6 +44,7 @@ def judge(
                 grown[tuple(sorted(result.devices))].append((key, result, metric, before))
             elif counter.grew_at is not None and now - counter.grew_at >= QUIET_SECONDS:
                 counter.grew_at = None
+    _forget(unread, report, node, memory)
     # Every port flaps when its switch restarts.
     if len(grown) >= max(node.hardware.devices, 2):
         grown = {(): [growth for growths in grown.values() for growth in growths]}
@@ -59,6 +65,16 @@ def judge(
             baseline=before,
             unit=metric.unit,
         )
+
+
+def _forget(unread: set[str], report: RunReport, node: NodeReport, memory: NodeMemory) -> None:
+    for key in unread:
+        counter = memory.counters[key]
+        if counter.grew_at is None or was_skipped(counter.check, counter.devices, node.results):
+            continue
+        counter.missed += left_out(report, node, counter.level)
+        if counter.missed >= FORGET_AFTER_RUNS:
+            del memory.counters[key]
 
 
 def _allowed(name: str, settings: VerdictSettings) -> float:

@@ -8,14 +8,21 @@ from datetime import timedelta
 from npuval.config.verdicts import VerdictSettings
 from npuval.models import NodeReport, Outcome, Result, RunReport, Status, name_cards
 from npuval.verdicts.memory import NodeMemory
-from npuval.verdicts.trouble import Trouble, cards_of, depth, first_line, place, upgrade
+from npuval.verdicts.trouble import (
+    FORGET_AFTER_RUNS,
+    Trouble,
+    cards_of,
+    depth,
+    first_line,
+    left_out,
+    place,
+    upgrade,
+)
 
 NIGHT = timedelta(hours=20)
 """Runs closer together than this are one night."""
 BEHIND_RUNS = 2
 """A rolling upgrade gets one run's grace."""
-
-_BUSY = re.compile(r"\b(busy|in use|runs \d+ process(es)?)\b", re.IGNORECASE)
 
 Upgrades = dict[tuple[bool, str | None, str], tuple[str | None, set[str | None]]]
 """For (simulated, chip, software entry): the version most nodes have, and those they left."""
@@ -77,6 +84,7 @@ def judge(
             likeness=re.sub(r"\d+", "", reason.replace(node.name, "")) or "no answer",
         )
         return
+    _forget_skips(report, node, memory)
     yield from _vanished(node, memory, failed)
     yield from _skips(report, node, memory, failed)
     yield from _idle(report, node, memory, settings)
@@ -141,6 +149,14 @@ def _vanished(node: NodeReport, memory: NodeMemory, failed: list[Trouble]) -> It
         )
 
 
+def _forget_skips(report: RunReport, node: NodeReport, memory: NodeMemory) -> None:
+    for key, ran in [(key, ran) for key, ran in memory.ran.items() if ran.skips]:
+        listed = any(result.check == ran.check for result in node.results)
+        ran.missed = 0 if listed else ran.missed + left_out(report, node, ran.level)
+        if ran.missed >= FORGET_AFTER_RUNS:
+            del memory.ran[key]
+
+
 def _skips(
     report: RunReport, node: NodeReport, memory: NodeMemory, failed: list[Trouble]
 ) -> Iterator[Trouble]:
@@ -154,7 +170,7 @@ def _skips(
         # Whether a node finds a partner depends on the other nodes.
         if result.outcome is not Outcome.SKIPPED or result.check.startswith("fabric."):
             continue
-        if result.cause == "device-busy" or _BUSY.search(result.reason or ""):
+        if result.cause == "device-busy":
             continue
         if broken and (not result.devices or broken & set(result.devices)):
             continue

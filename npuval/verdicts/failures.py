@@ -15,9 +15,9 @@ from npuval.verdicts.trouble import (
     cards_of,
     depth,
     first_line,
+    left_out,
     name_place,
     place,
-    ran_everything,
     upgrade,
     was_skipped,
 )
@@ -60,7 +60,6 @@ def judge(report: RunReport, node: NodeReport, memory: NodeMemory, paths: Paths)
     by_check: dict[str, list[Result]] = defaultdict(list)
     for result in node.results if memory.trails else ():
         by_check[result.check].append(result)
-    whole = bool(memory.trails) and ran_everything(report, node)
     for key, trail in list(memory.trails.items()):
         if key in bad:
             trail.level = depth(report) if trail.kind is None else min(trail.level, depth(report))
@@ -72,7 +71,7 @@ def judge(report: RunReport, node: NodeReport, memory: NodeMemory, paths: Paths)
             # It only ever showed by failing, so a skip in its place is no loss of coverage.
             if key in memory.ran and memory.ran[key].passed_on is None:
                 del memory.ran[key]
-        elif whole and depth(report) >= trail.level and _has_left(trail, by_check[trail.check]):
+        elif _has_left(trail, by_check[trail.check]) and left_out(report, node, trail.level):
             trail.missed += 1
         if trail.missed >= FORGET_AFTER_RUNS or not trail.outcomes.strip("p"):
             del memory.trails[key]
@@ -120,7 +119,7 @@ def _note_bad(trail: Trail, result: Result, memory: NodeMemory) -> None:
     trail.outcomes = (trail.outcomes + ("f" if result.outcome.is_failure else "k"))[-TRAIL_RUNS:]
     if trail.outcomes.endswith("f" * STEADY_FAILURES):
         trail.kind = "failure"
-    elif trail.kind != "failure":
+    elif trail.kind != "failure" or trail.outcomes[-2:-1] == "p":
         flips = result.outcome is Outcome.FLAKY or _episodes(trail) >= FLAKY_EPISODES
         trail.kind = "flaky" if flips else "failure"
 
@@ -129,7 +128,11 @@ def _note_pass(trail: Trail) -> None:
     trail.missed = 0
     trail.outcomes = (trail.outcomes + "p")[-TRAIL_RUNS:]
     # A pass is what a flaky check does most nights, so it takes a row of them.
-    passes = 1 if trail.kind == "failure" else 3 if _episodes(trail) == 1 else 7
+    if trail.kind == "failure":
+        may_be_flaky = re.search("fpfp+$", trail.outcomes)
+        passes = 3 if may_be_flaky else 1
+    else:
+        passes = 3 if _episodes(trail) == 1 else 7
     if trail.outcomes.endswith("p" * passes):
         trail.kind = None
 

@@ -78,9 +78,12 @@ class Trail:
 
 @dataclass(slots=True)
 class Counter:
+    check: str
     devices: list[int]
     value: float
+    level: int
     grew_at: float | None = None
+    missed: int = 0
 
 
 @dataclass(slots=True)
@@ -93,6 +96,7 @@ class Ran:
     passed_on: int | None = None
     """An index into `NodeMemory.software`."""
     skips: bool = False
+    missed: int = 0
 
 
 @dataclass(slots=True)
@@ -148,6 +152,8 @@ class Case:
     """The change or cause by which other nodes may join."""
     told: bool = False
     """False while it has only ever been muted."""
+    joined_muted: list[str] = field(default_factory=list)
+    """Nodes that joined under a mute which still lasts."""
 
 
 @dataclass

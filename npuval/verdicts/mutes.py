@@ -26,10 +26,13 @@ def matches(pattern: str | None, check: str | None) -> bool:
     return check is not None and (fnmatchcase(check, pattern) or check.startswith(f"{pattern}."))
 
 
-def is_muted(finding: Finding, mutes: Sequence[Mute], now: datetime) -> bool:
-    """A finding that several nodes share stays audible until all of them are muted."""
+def is_muted(finding: Finding, mutes: Sequence[Mute], now: datetime, on: str | None = None) -> bool:
+    """A finding that several nodes share stays audible until all of them are muted.
+
+    `on` asks about one of them only.
+    """
     current = [mute for mute in mutes if mute.until > now]
     if any(mute.finding == finding.id for mute in current):
         return True
     silenced = [mute.nodes for mute in current if matches(mute.check, finding.check)]
-    return all(any(node in nodes for nodes in silenced) for node in finding.nodes)
+    return all(any(node in nodes for nodes in silenced) for node in ([on] if on else finding.nodes))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from npuval.config.verdicts import VerdictSettings
 from npuval.models import NodeReport, RunReport, Status
@@ -71,7 +72,7 @@ def judge(
         troubles = [
             *failed,
             *performance.judge(report, node, memory, readings[key], failed, settings),
-            *counters.judge(report.started_at.timestamp(), node, memory, failed, settings),
+            *counters.judge(report, node, memory, failed, settings),
             *coverage.judge(report, node, memory, failed, upgrades, settings),
         ]
         docket.hear(key, signs(memory, settings), troubles)
@@ -85,12 +86,7 @@ def judge(
     for case in past.cases + recovered:
         finding = case.finding
         if any((name, finding.simulated) in present for name in finding.nodes):
-            finding.muted = is_muted(finding, mutes, report.started_at)
-            # What began under a mute is news when the mute ends.
-            if not case.told and finding.state == "ongoing" and not finding.muted:
-                finding.state = "new"
-            finding.muted |= not case.told and finding.state == "recovered"
-            case.told |= not finding.muted
+            _apply_mutes(case, mutes, report.started_at)
             findings.append(finding.model_copy(deep=True))
     update = {"nodes": judged, "findings": worst_first(findings)}
     return Verdict(report.model_copy(update=update), recovered + absorbed, readings)
@@ -100,6 +96,20 @@ def signs(memory: NodeMemory, settings: VerdictSettings) -> set[str]:
     """All that stands against a node."""
     measured = performance.signs(memory) | counters.signs(memory)
     return failures.signs(memory) | measured | coverage.signs(memory, settings)
+
+
+def _apply_mutes(case: Case, mutes: Sequence[Mute], now: datetime) -> None:
+    """What began under a mute, a finding or a node's part in one, is news when the mute ends."""
+    finding = case.finding
+    finding.muted = is_muted(finding, mutes, now)
+    if not case.told and finding.state == "ongoing" and not finding.muted:
+        finding.state = "new"
+    finding.muted |= not case.told and finding.state == "recovered"
+    joined = sorted(case.members.keys() & {*case.joined_muted, *finding.joined})
+    muted = {name for name in joined if is_muted(finding, mutes, now, on=name)}
+    case.joined_muted = sorted(muted)
+    finding.joined = [name for name in joined if name not in muted and finding.state != "new"]
+    case.told |= not finding.muted
 
 
 def _meet(report: RunReport, past: Past) -> list[tuple[NodeReport, NodeMemory]]:

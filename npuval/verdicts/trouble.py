@@ -79,6 +79,11 @@ def ran_everything(report: RunReport, node: NodeReport) -> bool:
     return whole and concluded and node.status == "healthy"
 
 
+def left_out(report: RunReport, node: NodeReport, level: int) -> bool:
+    """Whether something absent that runs at `level` may have left the catalogue."""
+    return depth(report) >= level and ran_everything(report, node)
+
+
 def was_skipped(check: str, devices: list[int], results: Iterable[Result]) -> bool:
     """Such as on a busy card. The check is still in the catalogue, and has cleared nothing."""
     return any(

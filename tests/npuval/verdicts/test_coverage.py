@@ -38,21 +38,26 @@ def test_checks_that_used_to_run_and_now_skip_are_one_finding(places):
 
 
 @pytest.mark.parametrize(
-    ("reason", "fields"),
+    ("cause", "fields"),
     [
-        ("card 1 is busy", {}),
-        ("card 1 runs 2 processes", {}),
-        ("card 1 has 50000 of 65536 MB in use", {}),
-        ("not chosen", {"partial": True}),
-        ("stopped", {"interrupted": "Ctrl-C"}),
-        ("runs at standard", {"level": "quick"}),
+        ("device-busy", {}),
+        (None, {"partial": True}),
+        (None, {"interrupted": "Ctrl-C"}),
+        (None, {"level": "quick"}),
     ],
 )
-def test_skips_that_are_no_loss(reason, fields):
+def test_skips_that_are_no_loss(cause, fields):
     night = Nights()
     night(with_cards([0, 1]), level="standard")
-    results = [result("a.b"), result("memory.patterns", [1], "skipped", reason=reason)]
+    results = [result("a.b"), result("memory.patterns", [1], "skipped", cause=cause)]
     assert night(node("n1", results), **fields) == []
+
+
+def test_the_words_of_a_reason_do_not_make_a_skip_a_busy_one():
+    night = Nights()
+    night(with_cards([0, 1]))
+    skip = result("memory.patterns", [1], "skipped", reason="the CANN in use lacks it")
+    assert brief(night(node("n1", [result("a.b"), skip]))) == [("new", "coverage", ["n1"], [1])]
 
 
 def test_a_check_that_never_ran_or_is_merely_absent_is_no_loss():
@@ -130,6 +135,18 @@ def test_a_counter_is_judged_by_growth_and_never_by_level():
     assert states == ["ongoing", "ongoing", "recovered"]
 
 
+@pytest.mark.parametrize(
+    "then", [counting("link_flaps", 2), node("n1", [result("health.link", [1], "skipped")])]
+)
+def test_a_counter_or_skip_that_left_the_catalogue_is_let_go_after_a_week_of_whole_runs(then):
+    night, without = Nights(), node("n1", [result("a.b")])
+    night(counting("link_flaps", 0), level="standard")
+    night(then.model_copy(update={"status": without.status}), level="standard")
+    assert {night(without, level="quick")[0].state for _ in range(8)} == {"ongoing"}
+    states = [night(without, level="standard")[0].state for _ in range(7)]
+    assert states == ["ongoing"] * 6 + ["recovered"]
+
+
 def test_a_few_corrected_memory_errors_are_normal():
     night = Nights()
     found = [len(night(counting("hbm_single_bit_errors", value))) for value in (0, 3, 9, 400)]
@@ -149,7 +166,7 @@ def test_a_card_that_stays_busy_on_a_shared_node_recovers_nothing():
         results = [measured("memory.speed", [0], value), result("ipc.event", [1, 2], "failed")]
         night(node("n1", results, 4), level="standard")
     skips = [
-        result(check, [card], "skipped", reason=f"card {card} runs 1 process")
+        result(check, [card], "skipped", cause="device-busy")
         for card, check in enumerate(["memory.speed", "ipc.event"])
     ]
     for _ in range(9):

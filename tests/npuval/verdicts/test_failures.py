@@ -103,10 +103,30 @@ def test_a_check_that_keeps_flipping_settles_into_one_flaky_finding():
         night(cards(bad=[] if index % 2 else [1]))
     assert [(f.kind, f.state) for f in night.ever.values()] == [
         ("failure", "recovered"),
-        ("failure", "recovered"),
         ("flaky", "ongoing"),
     ]
     assert [night(cards())[0].state for _ in range(6)][-2:] == ["ongoing", "recovered"]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "states"),
+    [
+        ("fpfppp", "new recovered new ongoing ongoing recovered"),
+        ("fpffp", "new recovered new ongoing recovered"),
+        ("fppfp", "new recovered new recovered"),
+    ],
+)
+def test_a_failure_that_came_straight_back_takes_three_passes_to_recover(outcomes, states):
+    night = Nights()
+    found = [f for outcome in outcomes for f in night(cards(bad=[1] if outcome == "f" else []))]
+    assert [(f.kind, f.state) for f in found] == [("failure", state) for state in states.split()]
+
+
+def test_a_shared_failure_that_keeps_flipping_becomes_flaky_without_a_false_recovery():
+    night = Nights()
+    for outcome in ["failed", "passed"] * 2 + ["failed"]:
+        found = night(*(node(f"n{n}", [result("a.b", [], outcome)]) for n in range(3)))
+    assert brief(found) == [("new", "flaky", ["n0", "n1", "n2"], [])]
 
 
 def test_a_flaky_check_that_fails_outright_becomes_a_failure_without_a_false_recovery():
@@ -196,3 +216,13 @@ def test_what_began_under_a_mute_is_new_when_the_mute_ends():
     night.mutes = [Mute(START + timedelta(days=1.5), nodes=frozenset(["n1"]))]
     states = [(f.state, f.muted) for _ in range(4) for f in night(cards(bad=[1]))]
     assert states == [("new", True), ("ongoing", True), ("new", False), ("ongoing", False)]
+
+
+def test_a_node_that_joins_under_a_mute_has_joined_when_the_mute_ends():
+    night = Nights()
+    night.mutes = [Mute(START + timedelta(days=2.5), nodes=frozenset(["n2"]))]
+    broken = [result("stack.loads", outcome="errored", cause="environment")]
+    night(node("n1", broken))
+    found = [f for _ in range(4) for f in night(node("n1", broken), node("n2", broken))]
+    assert [f.joined for f in found] == [[], [], ["n2"], []]
+    assert all(f.nodes == ["n1", "n2"] and not f.muted for f in found)
