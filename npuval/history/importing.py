@@ -12,12 +12,14 @@ from pydantic import ValidationError
 
 from npuval.errors import UsageError, near_miss
 from npuval.history.packing import in_bulk
+from npuval.history.schema import storable
 from npuval.history.store import Arrival
 from npuval.models import Outcome, RunReport, Status
 from npuval.text_files import read_text
 
 MAX_BYTES = 512 << 20
 MAX_NAME = 255
+MAX_DEVICES = 100_000
 YEARS = range(1971, 3000)
 
 _KEPT_CHARACTERS = 24 << 20
@@ -137,8 +139,9 @@ def _check(report: RunReport) -> None:
         if (node.name, node.simulated) in seen:
             raise UsageError(f"nodes[{index}].name: {node.name!r} is listed twice")
         seen.add((node.name, node.simulated))
-        if node.hardware.devices < 0:
-            raise UsageError(f"nodes[{index}].hardware.devices: a count cannot be negative")
+        if not 0 <= node.hardware.devices <= MAX_DEVICES:
+            field = f"nodes[{index}].hardware.devices"
+            raise UsageError(f"{field}: give a count from 0 to {MAX_DEVICES:,}")
         for number, result in enumerate(node.results):
             cards = result.devices
             if not result.check:
@@ -151,3 +154,6 @@ def _check(report: RunReport) -> None:
 def _check_name(name: str, field: str) -> None:
     if not name.strip() or len(name) > MAX_NAME:
         raise UsageError(f"{field}: give 1 to {MAX_NAME} characters")
+    # Two names that differ only in these would be stored as one.
+    if storable(name) != name:
+        raise UsageError(f"{field}: holds a NUL or a lone surrogate")

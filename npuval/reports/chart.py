@@ -8,6 +8,8 @@ from npuval.history import Point
 from npuval.reports import words
 
 MAX_CHANGES = 3
+_LARGEST = 1e306
+"""Beyond this, the height of the scale could overflow."""
 
 
 class Band(NamedTuple):
@@ -43,7 +45,8 @@ def draw(readings: Sequence[Point], band: Band | None, caption: str) -> Chart:
         if reading.changed and index
     ][-MAX_CHANGES:]
     values = [reading.value for reading in readings]
-    low, high = min([*values, *(band or ())]), max([*values, *(band or ())])
+    shown = [_drawable(value) for value in (*values, *(band or ()))]
+    low, high = min(shown), max(shown)
     margin = (high - low) * 0.08 or abs(high) * 0.05 or 1
     top = 6 + 12 * len(changes)
 
@@ -52,7 +55,7 @@ def draw(readings: Sequence[Point], band: Band | None, caption: str) -> Chart:
         return round(Chart.left + share * (Chart.right - Chart.left), 1)
 
     def y(value: float) -> float:
-        share = (value - low + margin) / (high - low + 2 * margin)
+        share = (_drawable(value) - low + margin) / (high - low + 2 * margin)
         return round(Chart.bottom - share * (Chart.bottom - top), 1)
 
     levels = [*([band.level] if band else []), low, high]
@@ -74,3 +77,7 @@ def draw(readings: Sequence[Point], band: Band | None, caption: str) -> Chart:
         caption=caption,
         description=f"{caption} From {first} to {last} in {words.count(len(values), 'run')}.",
     )
+
+
+def _drawable(value: float) -> float:
+    return min(max(value, -_LARGEST), _LARGEST)

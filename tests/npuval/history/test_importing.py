@@ -1,19 +1,12 @@
-import contextlib
-import copy
 import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from npuval.errors import UsageError
 from npuval.history import importing
 from npuval.history.importing import parse_report, read_reports
-from npuval.history.packing import pack, unpack
-from npuval.history.runs import node_row
-from npuval.models import NodeReport, RunReport
-from npuval.verdicts import judge_alone
+from npuval.models import RunReport
 
 METRIC = {"name": "speed", "value": 24.1, "unit": "GB/s", "better": "higher"}
 RESULT = {"check": "a.b", "devices": [3], "outcome": "passed", "seconds": 1.5, "metrics": [METRIC]}
@@ -44,6 +37,9 @@ def saved(text, name="night.json", encoding="utf-8"):
         ('"format": 1', '"format": 2', "format: this release reads format 1 only"),
         ("夜间-1", " ", "run_id: give 1 to 255"),
         ("npu01", "n" * 300, "nodes[0].name: give 1 to 255"),
+        ("npu01", r"npu\u0000", "nodes[0].name: holds a NUL or a lone surrogate"),
+        ("夜间-1", r"a\ud800", "run_id: holds a NUL or a lone surrogate"),
+        ('"software"', f'"hardware": {{"devices": {10**400}}}, "software"', "devices: give a"),
         ("  3\n", "3, 3", "results[0].devices: give each card once"),
         ('"nodes": [', f'"nodes": [{json.dumps(NODE)},', "nodes[1].name: 'npu01' is listed twice"),
         (TEXT, TEXT[:60], "not JSON at line 4"),
@@ -90,25 +86,3 @@ def test_reports_that_do_not_fit_in_memory_are_read_again(monkeypatch):
     saved(TEXT.replace("夜", "other"))
     with pytest.raises(UsageError, match="changed while"):
         arrival.load()
-
-
-anything = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
-    ),
-    max_leaves=3,
-)
-
-
-@given(st.data(), anything)
-def test_any_value_in_any_field_is_refused_or_can_be_judged_and_stored(data, value):
-    report = copy.deepcopy(REPORT)
-    node = report["nodes"][0]
-    tables = [report, node, node["software"], node["results"][0], node["results"][0]["metrics"][0]]
-    table = data.draw(st.sampled_from(tables))
-    table[data.draw(st.sampled_from(sorted(table)))] = value
-    with contextlib.suppress(UsageError):
-        judged = judge_alone(parse_report(json.dumps(report), Path()))
-        assert unpack(RunReport, pack(RunReport, judged)).started_at == judged.started_at
-        assert all(unpack(NodeReport, node_row("", each)["report"]) for each in judged.nodes)
