@@ -10,13 +10,10 @@ from sqlalchemy import or_, select, update
 from npuval.history.database import Database, insert_into, upsert
 from npuval.history.schema import notes, outbox
 
-LEASE_SECONDS = 600
-
 
 @dataclass(frozen=True)
 class Letter:
     id: int
-    created_at: datetime
     kind: str
     payload: dict[str, Any]
 
@@ -36,9 +33,9 @@ class Outbox:
         """All that is not done, claimed or not, oldest first."""
         with self._database.reading() as connection:
             rows = connection.execute(select(outbox).where(~outbox.c.done).order_by(outbox.c.id))
-            return [Letter(r.id, r.created_at, r.kind, json.loads(r.payload)) for r in rows]
+            return [Letter(r.id, r.kind, json.loads(r.payload)) for r in rows]
 
-    def claim(self, id: int, seconds: float = LEASE_SECONDS) -> bool:
+    def claim(self, id: int, seconds: float) -> bool:
         """Whether the caller may send it. The claim lapses, in case the caller dies."""
         now = datetime.now(UTC)
         free = or_(outbox.c.claimed_until.is_(None), outbox.c.claimed_until <= now)

@@ -15,11 +15,12 @@ def pack_head(report: RunReport) -> bytes:
 
 
 def run_row(report: RunReport, judged: bool, to_announce: bool = False) -> dict[str, Any]:
+    whole = not (report.partial or report.some_nodes or report.interrupted)
     return {
         "run_id": report.run_id,
         "started_at": report.started_at,
         "judged": judged,
-        "complete": judged and bool(report.nodes) and not (report.partial or report.interrupted),
+        "complete": judged and bool(report.nodes) and whole,
         "to_announce": to_announce,
         "report": pack_head(report),
     }

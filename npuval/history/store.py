@@ -125,7 +125,7 @@ class History:
         query = select(schema.runs.c.run_id, schema.runs.c.started_at, schema.runs.c.to_announce)
         with self._database.writing(alone=True) as connection:
             stored = {r.run_id: r for r in connection.execute(query.where(schema.runs.c.judged))}
-            new = {a.run_id: a for a in arrivals if schema.storable(a.run_id) not in stored}
+            new = {a.run_id: a for a in arrivals if a.run_id not in stored}
             if not new:
                 return 0
             order = [(arrival.started_at, run_id) for run_id, arrival in new.items()]
@@ -188,7 +188,7 @@ class History:
             return {name: (Status(status), at) for name, status, at in connection.execute(query)}
 
     def last_complete_run(self) -> datetime | None:
-        """The start of the latest judged run that was neither partial nor interrupted."""
+        """The start of the latest judged run that left out no node or check, and finished."""
         soon = datetime.now(UTC) + CLOCK_SKEW
         started_at = schema.runs.c.started_at
         query = select(func.max(started_at)).where(schema.runs.c.complete, started_at <= soon)

@@ -6,14 +6,13 @@ import random
 import signal
 import subprocess
 import sys
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import create_engine, text
+from sqlalchemy import text
 
 from npuval.history import History, HistoryError, database, schema
 from npuval.history.glance import glance
@@ -23,32 +22,8 @@ from npuval.models import Status
 from npuval.verdicts import Suspect
 from npuval.verdicts.mutes import Mute
 from tests.nights import START, Nights, brief, measured, node, result, run
-from tests.postgres import PASSWORD, postgres
+from tests.postgres import PASSWORD
 from tests.support import ROOT
-
-
-@pytest.fixture(scope="module")
-def server():
-    with postgres() as url:
-        yield url
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def url(request, tmp_path):
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/new folder/history.db"
-    server, name = request.getfixturevalue("server"), f"test_{uuid.uuid4().hex}"
-    engine = create_engine(server.replace("://", "+psycopg://"), isolation_level="AUTOCOMMIT")
-    with engine.connect() as connection:
-        connection.execute(text(f"CREATE DATABASE {name}"))
-    engine.dispose()
-    return server.removesuffix("postgres") + name
-
-
-@pytest.fixture
-def history(url):
-    with History(url) as history:
-        yield history
 
 
 def failing(name="n1", **fields):
@@ -231,6 +206,12 @@ def test_a_digest_is_owed_until_it_is_announced(history):
     assert history.unannounced() == []
 
 
+def test_a_run_of_some_nodes_is_not_complete(history):
+    history.judge(run(0, passing()))
+    history.judge(run(1, passing(), some_nodes=True))
+    assert history.last_complete_run() == START
+
+
 def test_the_outbox_hands_a_message_to_one_sender_once(history):
     outbox = history.outbox
     for key in "aba":
@@ -238,9 +219,9 @@ def test_the_outbox_hands_a_message_to_one_sender_once(history):
     first, second = outbox.pending()
     assert (first.payload, second.kind) == ({"text": "a\0\ud800"}, "digest")
     with ThreadPoolExecutor(8) as pool:
-        assert sum(pool.map(outbox.claim, [first.id] * 8)) == 1
+        assert sum(pool.map(outbox.claim, [first.id] * 8, [60] * 8)) == 1
     outbox.release(first.id)
-    assert outbox.claim(first.id, seconds=0) and outbox.claim(first.id)
+    assert outbox.claim(first.id, seconds=0) and outbox.claim(first.id, 60)
     outbox.done(first.id)
     outbox.put("digest", {}, "a")
     assert outbox.pending() == [second]

@@ -149,8 +149,8 @@ def test_the_all_clear_is_daily_and_never_while_something_is_open(bot):
     bot.nights -= 1
     again = bot.unjudged().model_copy(update={"run_id": "the same day"})
     assert bot.notify(bot.history.judge(again)) == []
-    cut_short = bot.unjudged().model_copy(update={"interrupted": "cancelled"})
-    assert bot.notify(bot.history.judge(cut_short)) == []
+    for less in ({"interrupted": "cancelled"}, {"some_nodes": True}):
+        assert bot.notify(bot.history.judge(bot.unjudged().model_copy(update=less))) == []
     assert [len(bot.night("npu1")) for _ in range(2)] == [1, 0]
     others = bot.unjudged()
     del others.nodes[0]
@@ -161,6 +161,13 @@ def test_a_muted_node_is_silent(bot):
     bot.history.mute(Mute(datetime.now(UTC) + timedelta(days=900), None, frozenset({"npu1"}), None))
     assert bot.night("npu1") == bot.night() == []
     assert len(bot.night("npu2")) == 1
+
+
+def test_a_muted_node_that_joins_a_finding_is_silent(bot):
+    bot.card = None
+    bot.history.mute(Mute(datetime.now(UTC) + timedelta(days=900), None, frozenset({"npu4"}), None))
+    bot.night("npu1", "npu2", "npu3")
+    assert bot.night("npu1", "npu2", "npu3", "npu4") == []
 
 
 def test_a_finding_opened_without_alerts_is_told_by_the_next_run_that_has_them(bot):
