@@ -1,6 +1,6 @@
 """Errors that the operator can mend."""
 
-from npuval_probe.simulator.spelling import near_miss
+from npuval_probe.spelling import near_miss
 
 __all__ = ["UsageError", "near_miss"]
 

@@ -95,13 +95,9 @@ class Job:
             torch.npu.set_device(self.index)
         # Longer than our deadline, so that torch's watchdog never hides HCCL's own error.
         timeout = datetime.timedelta(seconds=self.deadline + 60)
-        if self.rendezvous:
-            meeting = f"tcp://{self.rendezvous.address}:{self.rendezvous.port}"
-        else:
-            meeting = f"file://{self.folder}/rendezvous"
         dist.init_process_group(
             "hccl" if self.cards else "gloo",
-            init_method=meeting,
+            init_method=f"file://{self.folder}/rendezvous",
             rank=self.rank,
             world_size=self.world_size,
             timeout=timeout,

@@ -9,44 +9,45 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from npuval_probe.simulator.chips import ALIASES, CHIPS, Family
-from npuval_probe.simulator.spelling import near_miss
+from npuval_probe.spelling import near_miss
 
 MAX_DEVICES = 16
 CANN = "9.0.0"
 OLD_CANN = "8.2.RC1"
 
-FAULTS = {
-    "stray-context": "using the card also opens a context on another",
-    "corrupt-copy": "card-to-card copies to or from the card are damaged",
-    "bad-link": "copies between two cards, and collectives that span both, are damaged",
-    "wrong-sum": "the card's all_reduce result is wrong",
-    "event-no-wait": "a stream's wait for an event does nothing",
-    "ipc-crash": "the process that imports an interprocess event dies",
-    "thread-error": "device calls from any thread but the main one raise",
-    "prefetch-corrupts": "npu_prefetch changes the data",
-    "bad-memory": "one bit of the card's memory is stuck",
-    "bad-matmul": "one element in a million of a matrix product is wrong",
-    "ecc": "npu-smi counts double-bit errors",
-    "alarm": "npu-smi reports the health Alarm, with an error code",
-    "link-down": "hccn_tool reports the network port down",
-    "hang": "opening the card never returns",
-    "crash": "opening the card kills the process with SIGSEGV",
-    "hang-at-exit": "a process that used the card never exits",
-    "flaky": "one copy raises a device error; later ones work",
-    "slow": "the card takes 40% longer",
-    "slow-link": "traffic between two cards takes 40% longer",
-    "missing-device": "the card is gone, and the rest are renumbered",
-    "no-cann": "torch_npu cannot load libhccl.so",
-}
+# docs/simulator.md says what each of these does.
+FAULTS = (
+    "stray-context",
+    "corrupt-copy",
+    "bad-link",
+    "wrong-sum",
+    "event-no-wait",
+    "ipc-crash",
+    "thread-error",
+    "prefetch-corrupts",
+    "bad-memory",
+    "bad-matmul",
+    "ecc",
+    "alarm",
+    "link-down",
+    "hang",
+    "crash",
+    "hang-at-exit",
+    "flaky",
+    "slow",
+    "slow-link",
+    "missing-device",
+    "no-cann",
+)
 
-STATES = {
-    "busy": "someone's job holds the card",
-    "busy-midrun": "someone's job arrives after a few cards have been opened",
-    "slow-open": "opening the card takes 2 s",
-    "no-ipc": "interprocess events are not supported",
-    "old-cann": f"CANN {OLD_CANN}, which opens device 0 at any initialisation",
-    "fork-unsafe": "devices fail in forked children only",
-}
+STATES = (
+    "busy",
+    "busy-midrun",
+    "slow-open",
+    "no-ipc",
+    "old-cann",
+    "fork-unsafe",
+)
 
 _OF_LINKS = ("bad-link", "slow-link")
 _OF_THE_NODE = ("no-cann", "no-ipc", "old-cann", "fork-unsafe")
@@ -127,7 +128,7 @@ def _chip(text: str) -> str:
     known = {**{chip.upper(): chip for chip in CHIPS}, **ALIASES}
     name = text.strip().upper().removeprefix("ASCEND").strip()
     if name not in known:
-        advice = _advice(name, [*CHIPS, *ALIASES]) or "; try 910B3, 910A, A3 or 310P"
+        advice = near_miss(name[:60], [*CHIPS, *ALIASES]) or "; try 910B3, 910A, A3 or 310P"
         raise ValueError(f"cannot simulate the chip {text[:60]!r}{advice}")
     return known[name]
 
@@ -136,7 +137,7 @@ def _fault(text: str, devices: int) -> Fault:
     name, at, place = text.strip().partition("@")
     known = [*FAULTS, *STATES]
     if name not in known:
-        advice = _advice(name, known) or f"; there are {', '.join(known)}"
+        advice = near_miss(name[:60], known) or f"; there are {', '.join(known)}"
         raise ValueError(f"unknown fault {name[:60]!r}{advice}")
     if not at:
         return Fault(name)
@@ -155,7 +156,3 @@ def _fault(text: str, devices: int) -> Fault:
         cards = f"cards 0 to {devices - 1}" if devices > 1 else "only card 0"
         raise ValueError(f"{fault}: there is no card {fault.cards[-1]}; the node has {cards}")
     return fault
-
-
-def _advice(name: str, known: Sequence[str]) -> str:
-    return near_miss(name[:60], known).replace("'", "")

@@ -28,12 +28,12 @@ def test_chip_names_are_made_canonical(given_as, chip):
 @pytest.mark.parametrize(
     ("chip", "devices", "fault", "message"),
     [
-        ("910B33", 2, "slow", "did you mean 910B3?"),
-        ("910PremiumB", 2, "slow", "did you mean 910PremiumA?"),
+        ("910B33", 2, "slow", "did you mean '910B3'?"),
+        ("910PremiumB", 2, "slow", "did you mean '910PremiumA'?"),
         ("H100", 2, "slow", "try 910B3"),
         ("A2", 0, "slow", "1 to 16 cards, not 0"),
         ("A2", 17, "slow", "1 to 16 cards, not 17"),
-        ("A2", 2, "corupt-copy@1", "did you mean corrupt-copy?"),
+        ("A2", 2, "corupt-copy@1", "did you mean 'corrupt-copy'?"),
         ("A2", 2, "hang@2", "no card 2; the node has cards 0 to 1"),
         ("A2", 2, "hang@", "takes one card"),
         ("A2", 2, "hang@-1", "takes one card"),
