@@ -32,6 +32,13 @@ exec(compile(sent.pop("source"), "bootstrap.py", "exec"))
 start(**sent)
 """
 
+# Ends a setup script that hangs: a remote shell never learns that the controller gave up. The
+# `exec` of Python closes the pipe that this reads, and so calls it off.
+_SETUP_TIMER = (
+    'if [ "$BASH_VERSION" ]; then eval \'coproc NPUVAL_TIMER {{ read -t {seconds:.0f}; '
+    "[ $? -le 128 ] || kill -KILL -- -$$ $$; }} 2>&-; disown'; fi"
+)
+
 
 def command(node: Node) -> list[str]:
     match node.launcher:
@@ -75,6 +82,7 @@ def script(node: Node, token: str) -> bytes:
         complaint = shlex.quote(f"the setup script {node.setup} cannot be read")
         steps += [
             f"if [ ! -f {setup} ] || [ ! -r {setup} ]; then echo {complaint} >&2; exit 1; fi",
+            _SETUP_TIMER.format(seconds=node.connect_seconds + 2),
             f". {setup} </dev/null >&2",
         ]
     # `env` wins over the setup script, except in search paths, which such scripts extend.

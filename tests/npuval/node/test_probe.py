@@ -80,6 +80,24 @@ def test_a_node_that_does_not_start_says_why(connect, keys, error, message):
         connect(**keys)
 
 
+def test_a_setup_script_that_hangs_is_ended_where_our_signals_do_not_reach(connect, tmp_path):
+    (tmp_path / "set_env.sh").write_text("sleep 600")
+    with pytest.raises(Unreachable, match="no answer"):
+        connect(
+            launcher=["setsid", "--fork", "--wait"],
+            setup=str(tmp_path / "set_env.sh"),
+            connect_seconds=3,
+        )
+    wait_for(lambda: not processes_with(tmp_path / "node tmp"), "the script to be ended")
+
+
+def test_the_probe_outlives_the_time_that_setup_had(connect, tmp_path):
+    (tmp_path / "set_env.sh").write_text("set -eu; sleep 0.1 & wait")
+    probe = connect(setup=str(tmp_path / "set_env.sh"), connect_seconds=4).probe
+    probe.pause(7)
+    assert probe.ask("free_port")["port"]
+
+
 def test_an_srun_that_stays_queued_means_busy(connect, monkeypatch, tmp_path):
     install_script(monkeypatch, tmp_path, "srun", "echo queued and waiting >&2; exec sleep 600")
     with pytest.raises(Queued, match="still queued after 1 s"):
