@@ -69,8 +69,10 @@ def test_the_fabric_is_validated_though_prefect_will_not_start_its_flow(monkeypa
 
 
 @pytest.mark.slow
-def test_a_run_outlives_the_server(tmp_path):
-    site = Site(tmp_path / "site", PREFECT_SERVER_API_AUTH_STRING="admin:secret")
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_run_outlives_the_server(tmp_path, freezes):
+    patience = {"PREFECT_CLIENT_MAX_RETRIES": "0"} if freezes else {}
+    site = Site(tmp_path / "site", PREFECT_SERVER_API_AUTH_STRING="admin:secret", **patience)
     site.configure(site.node("one") + site.node("two") + "[run]\nconcurrency = 1\n")
     with serving(site) as served:
         assert served.api.post("flows/filter", auth=None).status_code == 401
@@ -78,10 +80,14 @@ def test_a_run_outlives_the_server(tmp_path):
         with site.started("run", "--only", "tiny", "--json") as run:
             wait_for(site.gate("one", "waiting").exists, "the check", PATIENCE)
             assert served.flow_runs(name={"any_": ["one"]})
-            served.process.kill()
-            wait_for(lambda: not processes_with(site.home / "prefect/ui"), "the server to end")
+            [pid] = processes_with(site.home / "prefect/ui")
+            os.kill(pid, signal.SIGSTOP if freezes else signal.SIGKILL)
             site.gate("one", "hold").unlink()
-            assert run.wait(PATIENCE) == 0, run.errors.read_text()
+            try:
+                assert run.wait(PATIENCE) == 0, run.errors.read_text()
+            finally:
+                served.process.kill()
+        wait_for(lambda: not site.processes(), "the server to end")
 
     _one, _two, *warnings = run.errors.read_text().splitlines()
     assert len(warnings) == 1 and "its UI lacks part of this run" in warnings[0]
