@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal
 from uuid import UUID
 
-from prefect import Task, flow
+from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
@@ -22,11 +22,11 @@ from npuval.models import Status
 from npuval.reports import words
 from npuval.run import Run
 from npuval.selection import Selection
-from npuval.visits import Target, add_second_measurements
-from tasks.base import call_flow, display_only, server, step
+from npuval.visits import CANCELLED, Target, add_second_measurements
+from tasks.base import call_flow, display_only, server, step, surely
 from tasks.judge import judge
 from tasks.notify import notify, slack_credentials
-from tasks.pulse import CANCELLED, TERMINATED, deadline, pulse
+from tasks.pulse import TERMINATED, deadline, pulse
 from tasks.queues import measure_on_queue, validate_on_queue
 from tasks.record import ProgressBar, record
 
@@ -80,7 +80,7 @@ def carry_out(run: Run) -> State[Any]:
                 run.release()
                 return Completed(name="StillBusy", message="no node has become free")
             for task in (judge, record, notify):
-                _surely(task, run)
+                surely(task, run)
         except UsageError as error:
             run.abandon(error)
             return Failed(name=REFUSED, message=str(error))
@@ -153,12 +153,7 @@ def _measure_again(node: Node, targets: list[Target]) -> None:
         take = partial(measure_on_queue, run) if node.queue else run.measure
         add_second_measurements(run.nodes[node.name], take(node, targets))
 
-    _surely(measure)
-
-
-def _surely(task: Task[Any, None], *arguments: Any) -> None:
-    """As a task run, or without one while Prefect is away."""
-    (task.fn if server.is_away else task)(*arguments)
+    surely(measure)
 
 
 def _for_each(run: Run, nodes: Sequence[Node], work: Callable[[Node], None]) -> None:

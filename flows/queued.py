@@ -22,10 +22,10 @@ from npuval.errors import UsageError
 from npuval.models import NodeReport, Result, Status, status_of
 from npuval.node.attempts import Attempt
 from npuval.selection import Selection
-from npuval.visits import Visits, absent
+from npuval.visits import CANCELLED, Visits, absent
 from tasks.base import display_only
 from tasks.news import News
-from tasks.pulse import CANCELLED, TERMINATED, Silence, deadline, is_cancelled, pulse
+from tasks.pulse import TERMINATED, Silence, deadline, is_cancelled, pulse
 from tasks.queues import QUEUED_FLOW
 
 

@@ -17,7 +17,7 @@ from npuval.models import NodeReport, RunReport, Status
 from npuval.reports import html, prometheus
 from npuval.selection import Selection
 from npuval.verdicts import judge_alone, suspects_alone
-from npuval.visits import Progress, Target, Visits, absent
+from npuval.visits import CANCELLED, Progress, Target, Visits, absent
 
 _HISTORY_REST_SECONDS = 60
 
@@ -52,8 +52,12 @@ class Run(Visits):
             self.history.begin(self.report([]))
 
     def had_npus(self, node: Node) -> bool:
+        if node.simulate:
+            return False
+        if seen := self.nodes.get(node.name):  # A later visit, as for each round of the fabric.
+            return seen.hardware.devices > 0
         with self._despite_history():
-            return not node.simulate and self.history.had_npus(node.name)
+            return self.history.had_npus(node.name)
         return False
 
     def save(self, node: NodeReport) -> None:
@@ -138,7 +142,7 @@ class Run(Visits):
         if isinstance(error, Exception):
             self.stop(f"npuval crashed: {type(error).__name__}: {error}")
             self.raise_alarm()
-        self.stop("the run was cancelled")
+        self.stop(CANCELLED)
         self.notify()
         return None
 

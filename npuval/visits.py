@@ -22,6 +22,8 @@ from npuval.shipment import Shipment
 from npuval.storage import Storage
 from npuval_probe.check import Check, On
 
+CANCELLED = "the run was cancelled"
+
 Target = tuple[str, Place]
 """A check's name, and the cards to run it on."""
 

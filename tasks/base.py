@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import copy_context
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
 import httpx
@@ -45,6 +45,11 @@ def step(name: str) -> Callable[[Callable[Parameters, Value]], Task[Parameters, 
         return Task(noted, name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
 
     return declare
+
+
+def surely(task: Task[Any, None], *arguments: Any) -> None:
+    """As a task run, or without one while Prefect is away."""
+    (task.fn if server.is_away else task)(*arguments)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from npuval.fabric.pairing import Pair
 from npuval.fabric.validation import Fabric
 from npuval.models import Result
 from npuval.reports import words
-from tasks.base import log, server, step
+from tasks.base import log, step, surely
 
 
 def hold_round(fabric: Fabric, number: int, pairs: list[Pair]) -> None:
@@ -27,7 +27,7 @@ def gather_all(fabric: Fabric) -> None:
 
 
 def _as_task(name: str, work: Callable[[], None]) -> None:
-    (work if server.is_away else step(name)(work))()
+    surely(step(name)(work))
 
 
 def _hold(fabric: Fabric, pairs: list[Pair], alone: bool) -> None:

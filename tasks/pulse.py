@@ -17,11 +17,11 @@ from prefect.client.schemas.objects import FlowRun, StateType
 
 from npuval.config.cluster import PrefectSettings
 from npuval.time_limit import within
-from npuval.visits import Visits
+from npuval.visits import CANCELLED, Visits
 from tasks.base import display_only, server
 
 RUN_LABEL, PULSE_LABEL = "npuval/run", "npuval/pulse"
-CANCELLED, TERMINATED = "the run was cancelled", "its worker stopped, or it was sent SIGTERM"
+TERMINATED = "its worker stopped, or it was sent SIGTERM"
 
 
 class Silence:

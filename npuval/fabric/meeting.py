@@ -9,7 +9,7 @@ from npuval.config import Node
 from npuval.diagnosis import diagnose
 from npuval.fabric.inquiry import Meeting
 from npuval.models import Outcome, Status
-from npuval.node.attempts import Attempt
+from npuval.node.attempts import LEFTOVER_CAUSES, Attempt
 from npuval.node.probe import ProbeError
 from npuval.node.session import NodeSession
 from npuval.placement import Place
@@ -21,7 +21,6 @@ from npuval_probe.job import Rendezvous
 SETTLE_SECONDS = 10.0
 """For the driver to free what our last processes held, and for a peer to tell its side."""
 
-_LEFTOVERS = ("device-busy", "port-in-use")
 _LOG_CHARACTERS = 20_000
 
 _ports_in_use: set[tuple[str, int]] = set()
@@ -182,7 +181,7 @@ class _Gathering:
             result.reason = f"on {name}: {result.reason}"
             logs = (f"=== {n} ===\n{a.log[-_LOG_CHARACTERS:]}" for n, a in short.items() if a.log)
             telling.log = "\n".join(logs)
-            leftover = diagnose(result.reason, telling.log).cause in _LEFTOVERS
+            leftover = diagnose(result.reason, telling.log).cause in LEFTOVER_CAUSES
             self.met_leftovers |= leftover
             if telling.wrong_data or (result.outcome.is_failure and not leftover):
                 meeting.failures[rail] = telling

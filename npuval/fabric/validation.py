@@ -19,6 +19,7 @@ from npuval.node.runner import skipped
 from npuval.node.session import NOTHING_CONCLUSIVE
 from npuval.node_names import fold
 from npuval.run import Run
+from npuval.visits import CANCELLED
 
 ALL_NODES = "fabric.all_nodes"
 
@@ -66,7 +67,7 @@ class Fabric:
                 meetings = list(pool.map(lambda pair: self._meet(pair, PAIRS), pairs))
             except BaseException as error:
                 if not isinstance(error, Exception):
-                    self._run.stop("the run was cancelled")
+                    self._run.stop(CANCELLED)
                 raise
         for pair, meeting in zip(pairs, meetings, strict=True):
             self._inquiry_of[pair[0]].hear(pair, meeting, alone)

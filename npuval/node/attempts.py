@@ -12,6 +12,8 @@ from npuval.placement import Place
 from npuval_probe.wire import Message
 
 HARDWARE_CAUSES = ("hardware-memory", "hardware-link")
+LEFTOVER_CAUSES = ("device-busy", "port-in-use")
+"""Of another job. They pass by themselves, and say nothing of the node."""
 
 
 class _Report(BaseModel):

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from npuval.models import Outcome, Result, name_cards
-from npuval.node.attempts import HARDWARE_CAUSES, Attempt
+from npuval.node.attempts import HARDWARE_CAUSES, LEFTOVER_CAUSES, Attempt
 from npuval.node.jobs import Jobs
 from npuval.node.occupancy import Occupancy
 from npuval.node.probe import ProbeError
@@ -14,8 +14,6 @@ from npuval_probe.catalogue import CANARY, LOADS
 from npuval_probe.check import Check
 from npuval_probe.processes import DYING_SECONDS
 
-# Another job's leftovers. They pass by themselves, and say nothing of the node.
-_PASSING_CAUSES = ("device-busy", "port-in-use")
 _HCCP_RETRY_SECONDS = 10.0
 
 
@@ -156,12 +154,12 @@ def _both(first: Attempt, second: Attempt) -> Attempt:
     elif kept is first and not first.wrong_data:
         if second.result.outcome is not Outcome.PASSED:
             _restate(first.result, Outcome.INCONCLUSIVE, f"a rerun was {second.result.outcome}")
-        elif first.diagnose().cause in _PASSING_CAUSES:
+        elif first.diagnose().cause in LEFTOVER_CAUSES:
             kept = second
         else:
             _restate(first.result, Outcome.FLAKY, "passed on a rerun")
             first.result.details = second.result.details
-    elif not kept.wrong_data and kept.diagnose().cause in _PASSING_CAUSES:
+    elif not kept.wrong_data and kept.diagnose().cause in LEFTOVER_CAUSES:
         _restate(kept.result, Outcome.INCONCLUSIVE, "another job seems to be in the way")
     kept.log = log
     return kept
