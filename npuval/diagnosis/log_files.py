@@ -49,7 +49,9 @@ def _unzipped(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
     try:
         for block in blocks:
             while block:
-                if unzipper.eof:  # Files that were joined with `cat`.
+                if unzipper.eof:  # Files that were joined with `cat`, or padded with zeros.
+                    if not (block := block.lstrip(b"\0")):
+                        break
                     unzipper = zlib.decompressobj(wbits=31)
                 if data := unzipper.decompress(block, BLOCK_BYTES):
                     yield data

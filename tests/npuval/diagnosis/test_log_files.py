@@ -26,6 +26,13 @@ def test_a_stray_byte_does_not_garble_the_line(tmp_path):
     assert diagnose_file(saved(tmp_path, b"\xe8" + LINE.encode())).evidence == "\ufffd" + LINE
 
 
+def test_zeros_after_gzip_data_are_no_damage(tmp_path):
+    assert (
+        diagnose_file(saved(tmp_path, gzip.compress(LOG.encode()) + bytes(1 << 19))).evidence
+        == LINE
+    )
+
+
 def test_joined_and_unfinished_gzip_files_are_read(tmp_path):
     data = gzip.compress(b"first\n") + gzip.compress(b"second\nEJ0001: x\n")[:-8]
     assert diagnose_file(saved(tmp_path, data)).cause == "device-busy"
