@@ -60,7 +60,7 @@ def watchdog() -> State[Any]:
         if credentials := slack_credentials(config.slack):
             for problem in slack.send_waiting(history, config.slack, credentials):
                 log().warning("%s", problem)
-        night, last = _last_night(client, config), _last_whole_run(history, config)
+        night, last = _last_night(client, config), history.last_complete_run()
         due = night and night.expected_start_time
         if not night or not due or (last and last >= due - _EARLY):
             return _quiet(client, WATCHDOG_FLOW, "no night was missed")
@@ -85,13 +85,6 @@ def _last_night(client: SyncPrefectClient, config: Config) -> FlowRun | None:
         if overdue or (night.state and night.state.is_final()):
             return night
     return None
-
-
-def _last_whole_run(history: History, config: Config) -> datetime | None:
-    """A complete run of a few nodes, as in catching up, does not stand in for the night."""
-    complete, last = history.last_complete_run(), history.last_status()
-    seen = [last[node.name][1] for node in config.nodes if node.name in last]
-    return complete and min([complete, *seen])
 
 
 def _quiet(client: SyncPrefectClient, flow_name: str, message: str) -> State[Any]:
