@@ -22,8 +22,8 @@ def watch(engine: Engine, seconds: float) -> None:
             deadline = time.monotonic() + seconds
             try:
                 wanted = next(exchange)
-                while (ready := (yield wanted)) or time.monotonic() < deadline:
-                    wanted = exchange.send(ready)
+                while time.monotonic() < deadline:
+                    wanted = exchange.send((yield wanted))
             except StopIteration as end:
                 return end.value
             self.pgconn.finish()
