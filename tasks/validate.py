@@ -11,6 +11,7 @@ from npuval.node.session import Branch, NodeSession
 from npuval.reports import words
 from npuval_probe.check import Check
 from tasks.base import step
+from tasks.pacing import keep_pace
 
 
 @step("discover")
@@ -54,6 +55,7 @@ def _validate(session: NodeSession, check: str) -> State[Any]:
 
 
 def validate(session: NodeSession, check: Check) -> None:
+    keep_pace()
     named = _validate.with_options(name=check.name, task_run_name=check.name)
     named(session, check.name, return_state=True)
 
