@@ -17,7 +17,7 @@ from npuval.config import Config
 from npuval.config.schema import Suite
 from npuval.errors import UsageError, near_miss
 from npuval_probe import catalogue
-from npuval_probe.check import Check
+from npuval_probe.check import Check, On
 
 MAX_BYTES = 64 << 20
 MAX_FILES = 20_000
@@ -69,6 +69,8 @@ class Shipment:
             declared = _declarations(path)
             if taken := declared.keys() & self.checks.keys():
                 raise ValueError(f"there is already a check named {min(taken)}")
+            if any(check.on is On.FABRIC for check in declared.values()):
+                raise ValueError("only npuval's own checks run between nodes (On.FABRIC)")
             if not declared:
                 raise ValueError("it declares no check")
         except (Exception, SystemExit) as error:
