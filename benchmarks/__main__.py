@@ -1,7 +1,8 @@
 """Runs every benchmark. Those that need outside data say so, and go on without it.
 
-UPSTREAM=FOLDER   torch_npu's five test files
-SERIES=FOLDER     the dahu cluster's nights
+ONLY='speed scale' only these
+UPSTREAM=FOLDER    torch_npu's five test files
+SERIES=FOLDER      the dahu cluster's nights
 """
 
 import os
@@ -19,9 +20,13 @@ BENCHMARKS = {
     "explain": [],
 }
 
+chosen = os.environ.get("ONLY", "").split() or list(BENCHMARKS)
+if unknown := set(chosen) - BENCHMARKS.keys():
+    sys.exit(f"no benchmark {min(unknown)!r}; there are {', '.join(BENCHMARKS)}")
+
 failed = []
-for name, arguments in BENCHMARKS.items():
+for name in chosen:
     print(f"\n## {name}\n", flush=True)
-    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments]).returncode:
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *BENCHMARKS[name]]).returncode:
         failed.append(name)
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import logging
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
-from contextvars import copy_context
+from concurrent.futures import wait
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -16,6 +14,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.exceptions import Abort, MissingContextError
 from prefect.logging import get_logger
+
+from npuval.time_limit import in_background
 
 Parameters = ParamSpec("Parameters")
 Value = TypeVar("Value")
@@ -68,15 +68,7 @@ def call_flow(call: Callable[[], object], work_is_done: Callable[[], bool]) -> N
 
     Off the main thread Prefect also leaves signals alone.
     """
-    outcome: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
+    outcome = in_background(call)
     while wait([outcome], 0.5).not_done:
         if server.is_away and work_is_done():
             return

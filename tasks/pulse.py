@@ -8,7 +8,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextvars import copy_context
 from uuid import UUID
 
 from prefect import get_client
@@ -16,7 +15,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun, StateType
 
 from npuval.config.cluster import PrefectSettings
-from npuval.time_limit import within
+from npuval.time_limit import in_background, within
 from npuval.visits import CANCELLED, Visits
 from tasks.base import display_only, server
 
@@ -104,4 +103,4 @@ def _start(work: Callable[[], None]) -> None:
         with display_only("a connection"):
             work()
 
-    threading.Thread(target=copy_context().run, args=[guarded], daemon=True).start()
+    in_background(guarded)
