@@ -19,7 +19,8 @@ def discover(session: NodeSession) -> Branch:
     branch = session.discover()
     found = session.report()
     software = ", ".join(f"{name} {version}" for name, version in found.software.items())
-    facts = filter(None, [branch, words.hardware(found), software, found.reason, *found.notes])
+    hardware = words.hardware(found) + " (simulated)" * found.simulated
+    facts = filter(None, [branch, hardware, software, found.reason, *found.notes])
     get_run_logger().info("%s", words.line("; ".join(facts), 1000))
     return branch
 
