@@ -32,12 +32,13 @@ exec(compile(sent.pop("source"), "bootstrap.py", "exec"))
 start(**sent)
 """
 
-# Ends a setup script that hangs: a remote shell never learns that the controller gave up. The
-# `exec` of Python closes the pipe that this reads, and so calls it off.
-_SETUP_TIMER = (
+# Ends a setup script that hangs: a remote shell never learns that the controller gave up.
+_START_TIMER = (
     'if [ "$BASH_VERSION" ]; then eval \'coproc NPUVAL_TIMER {{ read -t {seconds:.0f}; '
-    "[ $? -le 128 ] || kill -KILL -- -$$ $$; }} 2>&-; disown'; fi"
+    "[ $? -le 128 ] || kill -KILL -- -$$ $$; }} 2>&-; npuval_timer=$!; disown'; fi"
 )
+# The end of its pipe would call it off too, but the script may have left something holding that.
+_STOP_TIMER = '[ -z "${npuval_timer-}" ] || kill -KILL "$npuval_timer" 2>&- || :'
 
 
 def command(node: Node) -> list[str]:
@@ -82,8 +83,9 @@ def script(node: Node, token: str) -> bytes:
         complaint = shlex.quote(f"the setup script {node.setup} cannot be read")
         steps += [
             f"if [ ! -f {setup} ] || [ ! -r {setup} ]; then echo {complaint} >&2; exit 1; fi",
-            _SETUP_TIMER.format(seconds=node.connect_seconds + 2),
+            _START_TIMER.format(seconds=node.connect_seconds + 2),
             f". {setup} </dev/null >&2",
+            _STOP_TIMER,
         ]
     # `env` wins over the setup script, except in search paths, which such scripts extend.
     fixed = exported([name for name in node.env if not name.endswith("PATH")])

@@ -92,7 +92,9 @@ def test_a_setup_script_that_hangs_is_ended_where_our_signals_do_not_reach(conne
 
 
 def test_the_probe_outlives_the_time_that_setup_had(connect, tmp_path):
-    (tmp_path / "set_env.sh").write_text("set -eu; sleep 0.1 & wait")
+    (tmp_path / "set_env.sh").write_text(
+        "set -eu; sleep 0.1 & wait; exec 2> >(tee /dev/null | cat >&2)"
+    )
     probe = connect(setup=str(tmp_path / "set_env.sh"), connect_seconds=4).probe
     probe.pause(7)
     assert probe.ask("free_port")["port"]
