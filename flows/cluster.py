@@ -14,7 +14,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
 from flows.context import current_run
-from flows.fabric import fabric_applies, validate_fabric
+from flows.fabric import FABRIC, fabric_applies, validate_fabric, work_on_fabric
 from flows.node import validate_node
 from npuval.config import Node, load_config
 from npuval.errors import UsageError
@@ -127,23 +127,27 @@ def _visit(node: Node) -> None:
     elif node.queue:
         validate_on_queue(run, node)
     else:
-        if not server.is_away:
-            with display_only(f"the flow run of {node.name}"):
-                call_flow(
-                    lambda: validate_node(node.name, return_state=True),
-                    lambda: run.is_done_with(node),
-                )
+        start = partial(validate_node, node.name, return_state=True)
+        _as_subflow(run, node.name, start, lambda: run.is_done_with(node))
         if node.name not in run.nodes:
             run.validate(node)  # Prefect would not start its flow.
 
 
 def visit_fabric(run: Run) -> None:
-    if not server.is_away:
-        with display_only("the fabric's flow run"):
-            call_flow(lambda: validate_fabric(return_state=True), lambda: run.is_done_with_fabric)
+    start = partial(validate_fabric, return_state=True)
+    _as_subflow(run, FABRIC, start, lambda: run.is_done_with_fabric)
     if not run.is_done_with_fabric:  # Prefect would not start its flow.
         with contextlib.suppress(Exception):  # It has told the run's problems.
-            validate_fabric.fn()
+            work_on_fabric(run)
+
+
+def _as_subflow(
+    run: Run, work: str, start: Callable[[], object], is_done: Callable[[], bool]
+) -> None:
+    """Once the server is away, work that has not begun is taken back, and left undone."""
+    if not server.is_away:
+        with display_only(f"the flow run of {work}"):
+            call_flow(start, lambda: run.claim(work) or is_done())
 
 
 def _measure_again(node: Node, targets: list[Target]) -> None:

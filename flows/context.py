@@ -5,3 +5,5 @@ from contextvars import ContextVar
 from npuval.run import Run
 
 current_run: ContextVar[Run] = ContextVar("current_run")
+
+STARTED_LATE = "Prefect was away, and the run went on without this flow run"

@@ -1,14 +1,19 @@
 """The fabric flow: pairs of nodes round by round, until each fault has a node or a path."""
 
 from itertools import count
+from typing import Any
 
 from prefect import flow
+from prefect.client.schemas.objects import State
+from prefect.states import Cancelled, Completed
 
-from flows.context import current_run
+from flows.context import STARTED_LATE, current_run
 from npuval.fabric.results import PAIRS
 from npuval.fabric.validation import ALL_NODES, Fabric, wanted_checks
 from npuval.run import Run
 from tasks import fabric as tasks
+
+FABRIC = "the fabric"
 
 
 def fabric_applies(run: Run) -> bool:
@@ -16,9 +21,16 @@ def fabric_applies(run: Run) -> bool:
 
 
 @flow(name="validate-fabric", flow_run_name="fabric", persist_result=False)
-def validate_fabric() -> None:
+def validate_fabric() -> State[Any]:
     """Validates the network between the nodes of the current run."""
     run = current_run.get()
+    if not run.claim(FABRIC):
+        return Cancelled(message=STARTED_LATE)
+    work_on_fabric(run)
+    return Completed()
+
+
+def work_on_fabric(run: Run) -> None:
     try:
         fabric = Fabric(run)
         if PAIRS in fabric.checks:

@@ -4,9 +4,9 @@ from typing import Any
 
 from prefect import flow
 from prefect.client.schemas.objects import State
-from prefect.states import Completed, Failed
+from prefect.states import Cancelled, Completed, Failed
 
-from flows.context import current_run
+from flows.context import STARTED_LATE, current_run
 from npuval.config import Node
 from npuval.models import NodeReport, Status
 from npuval.node.session import Branch
@@ -20,6 +20,8 @@ from tasks.record import show_node
 def validate_node(name: str) -> State[Any]:
     """Validates one node of the current run."""
     run = current_run.get()
+    if not run.claim(name):
+        return Cancelled(message=STARTED_LATE)
     return state_of(work_on(run, run.config.node(name)))
 
 

@@ -43,6 +43,7 @@ class Run(Visits):
         self.refusal: UsageError | None = None
         self.judged: RunReport | None = None
         self._page: str | None = None
+        self._claims: dict[str, object] = {}
         self._in_history = False
         self._history_rests_until = 0.0
         self._recorded = self.is_done_with_fabric = self.is_over = False
@@ -72,6 +73,11 @@ class Run(Visits):
         """What a worker elsewhere has so far."""
         self.save(node)
         self._shares_done[node.name] = share_done
+
+    def claim(self, work: str) -> bool:
+        """True for the first to ask: a flow run, or whoever gave up waiting for it to start."""
+        mine = object()
+        return self._claims.setdefault(work, mine) is mine
 
     def is_done_with(self, node: Node) -> bool:
         return self._shares_done.get(node.name) == 1

@@ -20,6 +20,8 @@ from npuval.time_limit import in_background
 Parameters = ParamSpec("Parameters")
 Value = TypeVar("Value")
 
+_NO_ANSWER = (httpx.TransportError, TimeoutError)
+
 task_runs: list[UUID] = []
 """An embedded server must live until it has recorded these."""
 
@@ -58,19 +60,19 @@ def display_only(what: str) -> Iterator[None]:
     try:
         yield
     except (Exception, Abort) as error:  # Abort: someone ended that flow run in the UI.
-        if any(isinstance(why, httpx.TransportError) for why in (error, error.__cause__)):
+        if any(isinstance(why, _NO_ANSWER) for why in (error, error.__cause__)):
             server.is_away = True
         log().warning("Prefect did not take %s: %r", what, error)
 
 
-def call_flow(call: Callable[[], object], work_is_done: Callable[[], bool]) -> None:
-    """In a thread, which is left behind if all that remains is to tell a server that is away.
+def call_flow(call: Callable[[], object], may_leave: Callable[[], bool]) -> None:
+    """In a thread, which is left behind if the server is away and `may_leave` agrees.
 
     Off the main thread Prefect also leaves signals alone.
     """
     outcome = in_background(call)
     while wait([outcome], 0.5).not_done:
-        if server.is_away and work_is_done():
+        if server.is_away and may_leave():
             return
     outcome.result()
 

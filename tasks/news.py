@@ -35,9 +35,10 @@ class News(BaseModel):
         sent = client.filter_flow_run_input(flow_run_id, _PREFIX, 200, set())
         if not sent:
             return None
-        packed = max(sent, key=lambda news: news.key).decoded_value
-        latest = cls.model_validate_json(zlib.decompress(base64.b64decode(packed)))
-        for news in sent:
-            with contextlib.suppress(httpx.HTTPError):  # What is in hand must not be lost to this.
+        sent.sort(key=lambda news: news.key)
+        latest = cls.model_validate_json(zlib.decompress(base64.b64decode(sent[-1].decoded_value)))
+        # Oldest first, so that whatever an error leaves behind still ends with the latest.
+        with contextlib.suppress(httpx.HTTPError):
+            for news in sent:
                 client.delete_flow_run_input(flow_run_id, news.key)
         return latest

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from uuid import UUID
 
 from prefect import get_client
@@ -21,6 +22,9 @@ from tasks.base import display_only, server
 
 RUN_LABEL, PULSE_LABEL = "npuval/run", "npuval/pulse"
 TERMINATED = "its worker stopped, or it was sent SIGTERM"
+
+# With its retries, Prefect's client takes two minutes to give up on a server that hangs.
+_ANSWER_SECONDS = 30
 
 
 class Silence:
@@ -56,13 +60,16 @@ def pulse(
         with get_client(sync_client=True) as client:
             while not over.is_set():
                 with display_only("a sign of life"):
+                    if is_cancelled(
+                        within(_ANSWER_SECONDS, partial(client.read_flow_run, flow_run_id))
+                    ):
+                        run.stop(CANCELLED)
+                    server.is_away = False
                     if time.monotonic() > due:
                         beats, due = beats + 1, time.monotonic() + settings.silence_seconds / 8
                         labels = {RUN_LABEL: run.run_id, PULSE_LABEL: str(beats)}
-                        client.update_flow_run_labels(flow_run_id, dict(labels))
-                    if is_cancelled(client.read_flow_run(flow_run_id)):
-                        run.stop(CANCELLED)
-                    server.is_away = False
+                        show = partial(client.update_flow_run_labels, flow_run_id, dict(labels))
+                        within(_ANSWER_SECONDS, show)
                     each_poll(client)
                 over.wait(settings.poll_seconds)
 

@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import socket
 import sqlite3
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from npuval.run import Run
 from npuval.selection import Selection
 from tasks.base import server
 from tests.prefect_server import PATIENCE, Site, serving
-from tests.support import free_port, processes_with, wait_for
+from tests.support import processes_with, wait_for
 
 
 def test_the_embedded_server_keeps_every_task_run(tmp_path):
@@ -51,7 +53,10 @@ def test_the_embedded_server_keeps_every_task_run(tmp_path):
     assert not site.processes()
 
 
-def test_the_fabric_is_validated_though_prefect_will_not_start_its_flow(monkeypatch, request):
+@pytest.mark.parametrize("hangs", [False, True])
+def test_the_fabric_is_validated_though_prefect_does_not_start_its_flow(
+    monkeypatch, request, hangs
+):
     monkeypatch.setattr(server, "is_away", False)
     Path("npuval.toml").write_text('[[nodes]]\nnames = "a,b"\nlauncher = "local"')
     run = Run(load_config(), Selection(only=("fabric",)))
@@ -59,9 +64,18 @@ def test_the_fabric_is_validated_though_prefect_will_not_start_its_flow(monkeypa
     run.nodes |= {name: NodeReport(name=name, status="busy", reason="a job") for name in "ab"}
     token = current_run.set(run)
     request.addfinalizer(lambda: current_run.reset(token))
-    nobody = {settings.PREFECT_API_URL: f"http://127.0.0.1:{free_port()}/api"}
+    listener = socket.create_server(("127.0.0.1", 0))
+    dead = {
+        settings.PREFECT_API_URL: f"http://127.0.0.1:{listener.getsockname()[1]}/api",
+        settings.PREFECT_CLIENT_MAX_RETRIES: 0,
+        settings.PREFECT_API_REQUEST_TIMEOUT: 3600,
+    }
+    if hangs:  # The run's pulse is what notices that.
+        threading.Timer(1, setattr, [server, "is_away", True]).start()
+    else:
+        listener.close()
 
-    with settings.temporary_settings({**nobody, settings.PREFECT_CLIENT_MAX_RETRIES: 0}):
+    with listener, settings.temporary_settings(dead):
         visit_fabric(run)
 
     assert [len(node.results) for node in run.nodes.values()] == [1, 1]
@@ -71,8 +85,7 @@ def test_the_fabric_is_validated_though_prefect_will_not_start_its_flow(monkeypa
 @pytest.mark.slow
 @pytest.mark.parametrize("freezes", [False, True])
 def test_a_run_outlives_the_server(tmp_path, freezes):
-    patience = {"PREFECT_CLIENT_MAX_RETRIES": "0"} if freezes else {}
-    site = Site(tmp_path / "site", PREFECT_SERVER_API_AUTH_STRING="admin:secret", **patience)
+    site = Site(tmp_path / "site", PREFECT_SERVER_API_AUTH_STRING="admin:secret")
     site.configure(site.node("one") + site.node("two") + "[run]\nconcurrency = 1\n")
     with serving(site) as served:
         assert served.api.post("flows/filter", auth=None).status_code == 401
@@ -93,6 +106,7 @@ def test_a_run_outlives_the_server(tmp_path, freezes):
     assert len(warnings) == 1 and "its UI lacks part of this run" in warnings[0]
     for report in (json.loads(run.output.read_text()), site.report().model_dump()):
         assert [(n["status"], len(n["results"])) for n in report["nodes"]] == [("healthy", 4)] * 2
+    assert site.run("run", "--only", "tiny.a_passes").returncode == 0
     assert not site.processes()
 
 
