@@ -72,13 +72,16 @@ class Conclusions:
 
     def _doubts(self, name: str) -> Iterator[Attempt]:
         if partners := self.failing.unexplained.get(name):
-            if len(self._inquiry.racks) - len(self._inquiry.absent) == 2:
+            absent, advice = self._inquiry.absent, WHAT_TO_SET
+            if gone := next((node for node in (name, *partners) if node in absent), None):
+                why, advice = f"{gone} could take no further part", absent[gone][1]
+            elif len(self._inquiry.racks) - len(absent) == 2:
                 why = "it takes a third node to tell which end is at fault"
             elif self._any_passed:
                 why = "no node or path stands out"
             else:
                 why = "no pair of nodes works"
-            why = f"fails with {fold(partners)}, but {why}; {WHAT_TO_SET}"
+            why = f"fails with {fold(partners)}, but {why}; {advice}"
             meeting = self._failed(name, partners[0])
             rail = min(meeting.failures)
             attempt = _retell(meeting, rail, name, Outcome.INCONCLUSIVE, why, partners)

@@ -357,3 +357,15 @@ def test_work_grows_only_with_the_pairs_when_all_fail_at_deep():
     pairs = dict.fromkeys(combinations(sorted(racks), 2), Went.BADLY_ONCE)
     Evidence(racks, pairs, gone=()).seat_next(set())
     assert racks.looks < 50 * len(pairs)
+
+
+def test_a_failure_that_takes_its_node_out_is_not_put_down_to_firewalls():
+    class Dying(World):
+        def meet(self, pair, alone=False):
+            meeting = super().meet(pair, alone)
+            if "n3" in pair:
+                meeting.absent = {"n3": (Status.INCOMPLETE, "card 0 is in Alarm")}
+            return meeting
+
+    [attempt] = Dying(cluster(6), broken={"n3"}).night().attempts("n3")
+    assert "n3 could take no further part; card 0 is in Alarm" in attempt.result.reason
