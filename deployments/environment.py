@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from npuval.config import Config
 from npuval.errors import UsageError
+from npuval.text_files import expand_home
 
 _FLUSH_SECONDS = 20
 _SERVING = "serving.json"
@@ -40,7 +41,7 @@ def prepare(config: Config) -> None:
             os.environ.setdefault("PREFECT_PROFILES_PATH", str(profiles))
         os.environ["PREFECT_HOME"] = str(config.home / "prefect")
     try:
-        Path(os.environ["PREFECT_HOME"]).expanduser().mkdir(parents=True, exist_ok=True)
+        expand_home(os.environ["PREFECT_HOME"]).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot create {error.filename}: {error.strerror}") from None
     # With Prefect's own patience, each call to a server that has gone costs up to 7 minutes.

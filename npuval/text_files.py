@@ -1,4 +1,4 @@
-"""Reading small text files as people save them."""
+"""Small text files, as people name and save them."""
 
 import codecs
 from pathlib import Path
@@ -31,3 +31,10 @@ def _decode(data: bytes) -> str:
         return data.decode("gb18030")  # What Windows saves in China.
     except UnicodeDecodeError:
         return data.decode("cp1252", "replace")
+
+
+def expand_home(path: Path | str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, ValueError):
+        raise UsageError(f"{str(path)[:200]!r}: there is no such user's home folder") from None

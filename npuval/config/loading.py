@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from npuval.config.schema import Config, Node, NodeSettings
 from npuval.errors import UsageError, near_miss
 from npuval.node_names import MAX_NODES, expand
-from npuval.text_files import read_text
+from npuval.text_files import expand_home, read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -80,7 +80,7 @@ def _build(file: dict[str, Any], path: Path) -> Config:
     config = validate(Config, {**file, "nodes": nodes, "this_machine": here, "path": path}, "")
 
     def beside_file(relative: Path | str) -> Path:
-        return path.parent / os.path.expanduser(relative)
+        return path.parent / expand_home(relative)
 
     storage = config.storage
     if storage.url and "://" not in storage.url:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from npuval.config.section import Section
 from npuval.errors import near_miss
+from npuval.text_files import expand_home
 
 
 def is_web_address(text: str) -> bool:
@@ -105,7 +106,7 @@ class StorageSettings(Section):
 
 def _absolute(path: Path) -> Path:
     # Scheduled runs start in a temporary folder, where a relative path would be lost.
-    path = path.expanduser()
+    path = expand_home(path)
     if not path.is_absolute() or path.suffix != ".prom":
         raise ValueError("give an absolute path that ends in .prom")
     return path

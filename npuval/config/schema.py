@@ -22,6 +22,7 @@ from npuval.config.outputs import PrometheusSettings, SlackSettings, StorageSett
 from npuval.config.section import Section
 from npuval.config.verdicts import VerdictSettings
 from npuval.errors import UsageError, near_miss
+from npuval.text_files import expand_home
 from npuval_probe.hardware import chips
 
 LAUNCHERS = ("ssh", "local", "srun")
@@ -134,7 +135,7 @@ class HistorySettings(Section):
 
 def state_folder() -> Path:
     if home := os.environ.get("NPUVAL_HOME"):
-        return Path(home).expanduser().absolute()
+        return expand_home(home).absolute()
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "npuval"
 
 

@@ -14,6 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from npuval.errors import UsageError, near_miss
 from npuval.history.packing import REVISION, VERSION_TABLE
+from npuval.text_files import expand_home
 
 LOCK_SECONDS = 120
 CONNECT_SECONDS = 10
@@ -147,7 +148,7 @@ def _parse(url: str) -> URL:
         raise HistoryError(f"history cannot be kept in {kind!r}: use {_EXAMPLES}{hint}")
     if parsed.host or parsed.username or parsed.database in (None, "", ":memory:"):
         raise HistoryError(f"the history URL names no file; it reads like {_EXAMPLES}")
-    return URL.create("sqlite", database=str(Path(parsed.database or "").expanduser().absolute()))
+    return URL.create("sqlite", database=str(expand_home(parsed.database or "").absolute()))
 
 
 def _sqlite(url: URL) -> Engine:

@@ -2,9 +2,9 @@
 
 import signal
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from npuval.diagnosis import Diagnosis, diagnose
 from npuval.models import Metric, Outcome, Result, name_cards
@@ -36,12 +36,12 @@ class _Rank(BaseModel):
 
 
 class _Seen(BaseModel):
-    ranks: list[_Rank]
+    ranks: list[_Rank] = Field(min_length=1)
     stopped: str | None
     memory_mb: int
     seconds: float
     survivors: list[int]
-    isolation: Any
+    isolation: Literal["fork", "spawn"]
     cann_log: str
 
 
@@ -89,7 +89,7 @@ def read_attempt(job: Message, place: Place, report: object) -> Attempt:
     if seen.survivors:
         undying = f"process {seen.survivors[0]} would not die"
         outcome, reason = Outcome.TIMED_OUT, f"{reason}; {undying}" if reason else undying
-    first = (seen.ranks[0].result if seen.ranks else None) or _Report(outcome=outcome)
+    first = seen.ranks[0].result or _Report(outcome=outcome)
     metrics = []
     if outcome is Outcome.PASSED:
         try:
@@ -142,6 +142,8 @@ def _judge(job: Message, place: Place, seen: _Seen) -> tuple[Outcome, str | None
         return Outcome.TIMED_OUT, f"hang: imports timed out after {job['import_seconds']:g} s", []
     if seen.stopped == "deadline":
         return Outcome.TIMED_OUT, f"hang{_on([*place])}: timed out after {job['deadline']:g} s", []
+    if not all(rank.result for rank in seen.ranks):
+        return Outcome.INCONCLUSIVE, "its report lacks a result", []
     return Outcome.PASSED, None, []
 
 

@@ -1,0 +1,139 @@
+"""Whatever a parser is given, it answers or refuses clearly. Each has its own tests of the rest."""
+
+import gzip
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import product
+from pathlib import Path
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from npuval.config import Config, Node, load_config
+from npuval.diagnosis import diagnose_file
+from npuval.diagnosis.advice import CAUSES
+from npuval.errors import UsageError
+from npuval.host_lists import parse_host_list
+from npuval.node.attempts import read_attempt
+from npuval.node_names import expand
+from npuval.selection import parse_cards
+from npuval.text_files import read_text
+from npuval_cli.commands.decisions import _until
+from npuval_cli.overrides import with_flags
+from npuval_probe.logs import cann_errors
+
+many = settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def strung(*pieces):
+    return st.lists(st.sampled_from(pieces), max_size=8).map("".join)
+
+
+def keys_of(model, before=""):
+    for name, field in model.model_fields.items():
+        yield before + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from keys_of(field.annotation, f"{before}{name}.")
+
+
+TOML_VALUES = [
+    *("0", "-1", "9" * 30, "1e999", "nan", "true", "2030-01-01", "[]", "[[1]]", "{}", "{ a = 1 }"),
+    *('""', '"x"', '"\\u0000"', '"~nobody-here/x"', '"../.."', '"://["', '[""]', "[{ path = 1 }]"),
+]
+KEYS = [*keys_of(Config), *keys_of(Node, "defaults."), "defaults"]
+
+
+def test_any_value_under_any_config_key():
+    for key, value in product(KEYS, TOML_VALUES):
+        Path("npuval.toml").write_text(f'{key} = {value}\n[[nodes]]\nnames = "a"\nexpect = {{}}')
+        try:
+            assert [node.name for node in load_config().nodes] == ["a"]
+        except UsageError as error:
+            assert str(error).startswith("npuval.toml: ") and "\n" not in str(error)
+
+
+@many
+@given(
+    strung("n", "1", "[", "]", "-", ",", ":", " slots=", "\n", "#", "{", '"', "::", "\uff1a", "/")
+)
+def test_any_list_of_hosts(text):
+    with suppress(UsageError):
+        hosts = parse_host_list(text)
+        assert hosts and all(expand(name) == [name] for name in hosts)
+
+
+@many
+@given(strung("0", "7", "99999999", "-", ",", " ", "\u0663", "x"))
+def test_any_cards(text):
+    with suppress(UsageError):
+        cards = parse_cards(text)
+        assert cards and list(cards) == sorted(set(cards))
+
+
+@many
+@given(strung("910B3", "A3", "x", "X", "0", "2", "17", " ", "\n", "\u0663", "Ascend"))
+def test_any_simulation(text):
+    with suppress(UsageError):
+        [node] = with_flags(Config(nodes=[Node(name="a")]), simulate=text).nodes
+        assert 1 <= node.simulate.devices <= 16
+
+
+@many
+@given(
+    strung("2999-", "9999-", "0001-", "12-31", "T23:59", "Z", "-14:00", "3", "9" * 400, ".", "d")
+)
+def test_any_end_of_a_mute(text):
+    before = datetime.now(UTC)
+    with suppress(UsageError):
+        assert _until(text) > before
+
+
+@many
+@given(
+    st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff")),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_text_reads_back_however_it_was_saved(text, encoding, newline):
+    Path("saved").write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_text(Path("saved")) == text
+
+
+@many
+@given(st.binary(max_size=60), st.integers(0, 80), st.sampled_from([bytes, gzip.compress]))
+def test_a_log_that_is_damaged_anywhere(damage, at, pack):
+    whole = pack("训练 error code is 507054\n".encode("utf-16"))
+    Path("log").write_bytes(whole[:at] + damage + whole[at:])
+    with suppress(UsageError):
+        assert diagnose_file("log").cause in CAUSES
+
+
+@many
+@given(st.lists(st.tuples(st.booleans(), st.binary(max_size=20).map(bytes.hex))))
+def test_only_the_errors_of_canns_log_are_kept(tmp_path, lines):
+    texts = [f"[{'ERROR' if bad else 'INFO'}] {text}\n" for bad, text in lines]
+    (tmp_path / "plog-1.log").write_text("".join(texts))
+    assert cann_errors(tmp_path) == "".join(text for text in texts if "ERROR" in text)
+
+
+ODD = st.sampled_from(
+    [None, -1, 0, 1.5, "", "x", "fork", "deadline", True, [], [None], {}, {"a": []}]
+)
+SAID = ("outcome", "reason", "suspects", "wrong_data", "metrics", "details")
+OF_A_RANK = ("result", "reported_at", "exit_code", "log")
+OF_A_JOB = ("ranks", "stopped", "memory_mb", "seconds", "survivors", "isolation", "cann_log")
+
+
+@many
+@given(*(st.dictionaries(st.sampled_from(k), ODD, max_size=1) for k in (SAID, OF_A_RANK, OF_A_JOB)))
+def test_any_report_of_a_keeper(said, of_a_rank, of_a_job):
+    rank = {"result": {"outcome": "passed"} | said, "reported_at": 0, "exit_code": 0, "log": ""}
+    seen = dict(zip(OF_A_JOB, [[rank | of_a_rank], None, 1, 1, [], "fork", ""], strict=True))
+    seconds = dict.fromkeys(["deadline", "import_seconds", "exit_seconds"], 1)
+    job = {"check": "a.b", "source": None, "per_card": True, **seconds}
+    result = read_attempt(job, (3,), seen | of_a_job).result
+    assert json.loads(result.model_dump_json())["devices"] == [3]
+    # What said nothing has not passed.
+    assert result.outcome != "passed" or (seen | of_a_job)["ranks"][0]["result"]
