@@ -1,8 +1,10 @@
 """Whatever breaks around a run, nothing that had finished is lost and the next run works."""
 
+import json
 import os
 import signal
 import subprocess
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pytest
 
 from npuval.config import load_config
 from npuval.history import History
-from npuval.slack.receiver import Receiver
+from npuval.slack.receiver import Receiver, Reply, as_text
 from tests.midrun import Gate, finish
 from tests.postgres import postgres
 from tests.reports import outcomes, results
@@ -37,6 +39,12 @@ def stored():
         return history.report().model_dump(mode="json")
 
 
+def next_run_works(gate, command="run"):
+    gate.open()
+    report = finish(gate.start(command), 0)
+    assert (outcomes(report), report["problems"]) == (ALL_PASSED, [])
+
+
 def test_signals_end_a_run_and_keep_what_had_finished(gate, home):
     for count, number in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGINT], 1):
         run = gate.start()
@@ -49,8 +57,7 @@ def test_signals_end_a_run_and_keep_what_had_finished(gate, home):
         wait_for(lambda: not processes_with(home), "every process to end")
         assert outcomes(stored()) == {"gate.before": {"passed"}}
         assert stored()["nodes"][0]["status"] == "incomplete"
-    gate.open()
-    assert outcomes(finish(gate.start(), 0)) == ALL_PASSED
+    next_run_works(gate)
 
 
 def test_ctrl_c_while_the_server_starts(gate, tmp_path):
@@ -58,6 +65,70 @@ def test_ctrl_c_while_the_server_starts(gate, tmp_path):
     wait_for((tmp_path / "prefect/starting.lock").exists, "the embedded server")
     run.send_signal(signal.SIGINT)
     assert finish(run, 130)["nodes"][0]["status"] == "incomplete"
+    next_run_works(gate)
+
+
+def test_ctrl_c_while_a_setup_script_runs(gate):
+    Path("set_env.sh").write_text(f"touch {Path('began').absolute()}; sleep 600")
+    Path("npuval.toml").write_text(
+        f'{gate.toml}[defaults]\nsetup = "{Path("set_env.sh").absolute()}"'
+    )
+    run = gate.start("check")
+    wait_for(Path("began").exists, "the script")
+    run.send_signal(signal.SIGINT)
+    assert finish(run, 130)["nodes"][0]["status"] == "incomplete"
+    Path("set_env.sh").write_text("")
+    next_run_works(gate, "check")
+
+
+class MoodySlack(Receiver):
+    """Holds each message until `answers` is set, and is out of order while `is_down`."""
+
+    def __init__(self):
+        super().__init__()
+        self.asked, self.answers, self.is_down = threading.Event(), threading.Event(), False
+
+    def answer(self, *request):
+        self.asked.set()
+        self.answers.wait(300)
+        return Reply("down", 503) if self.is_down else super().answer(*request)
+
+
+@pytest.fixture
+def slack(gate, monkeypatch):
+    """And something to tell it: a second node, which nothing reaches."""
+    nodes = '[[nodes]]\nnames = "up"\nlauncher = "local"\n'
+    nodes += '[[nodes]]\nnames = "down"\nlauncher = ["false"]\n[fabric]\nenabled = false'
+    Path("npuval.toml").write_text(gate.toml + nodes)
+    with MoodySlack() as receiver:
+        monkeypatch.setenv("NPUVAL_SLACK_WEBHOOK_URL", receiver.webhook_url)
+        yield receiver
+
+
+def test_slack_goes_away_and_hears_of_it_after_the_next_run(gate, slack):
+    slack.answers.set()
+    run = gate.start()
+    gate.reached()
+    slack.is_down = True
+    gate.open()
+    [problem] = finish(run, 3)["problems"]
+    assert "Slack" in problem and not slack.messages
+    assert outcomes(stored()) == ALL_PASSED
+    slack.is_down = False
+    assert finish(gate.start(), 3)["problems"] == []
+    [message] = slack.messages
+    assert "down" in as_text(message)
+
+
+def test_sigterm_while_slack_is_told_loses_no_alert(gate, slack):
+    gate.open()
+    run = gate.start()
+    assert slack.asked.wait(300)
+    run.send_signal(signal.SIGTERM)
+    slack.answers.set()
+    assert outcomes(finish(run, 143)) == outcomes(stored()) == ALL_PASSED
+    assert finish(gate.start(), 3)["problems"] == []
+    assert len(slack.messages) == 1
 
 
 def test_a_run_ends_at_its_deadline(gate):
@@ -75,6 +146,7 @@ def test_two_runs_share_one_sqlite_file(gate, npuval):
         for report in reports:
             assert report["problems"] == []
             assert len(history.report(report["run_id"]).nodes[0].results) == 3
+    assert finish(gate.start("run", "--nodes", "a"), 0)["problems"] == []
 
 
 def test_postgresql_and_s3_keep_a_run_and_may_go_away_in_the_next(gate, home, monkeypatch):
@@ -88,30 +160,39 @@ def test_postgresql_and_s3_keep_a_run_and_may_go_away_in_the_next(gate, home, mo
         assert all(map(s3.files.exists, [report["report_url"], results(report)[0]["log"]]))
 
         Path("opened").unlink()
-        with Receiver() as slack:
-            monkeypatch.setenv("NPUVAL_SLACK_WEBHOOK_URL", slack.webhook_url)
-            run = gate.start()
-            gate.reached(2)
+        run = gate.start()
+        gate.reached(2)
+        assert outcomes(stored()) == {"gate.before": {"passed"}}
     gate.open()
     report = finish(run, 0)
     assert outcomes(report) == ALL_PASSED
     assert {problem.split()[0] for problem in report["problems"]} == {"history", "storage"}
     assert Path(report["report_url"]).is_relative_to(home)
+    assert (
+        outcomes(json.loads(Path(report["report_url"]).with_suffix(".json").read_text()))
+        == ALL_PASSED
+    )
+    with postgres() as url:
+        monkeypatch.setenv("NPUVAL_HISTORY_URL", url)
+        Path("npuval.toml").write_text(gate.toml)
+        next_run_works(gate)
 
 
 def test_the_disk_fills(gate, home, monkeypatch):
     private = ["unshare", "--mount", "--map-root-user"]
     need("a mount namespace", subprocess.run([*private, "true"]).returncode == 0)
     home.mkdir()
-    mount = 'mount -t tmpfs -o size=4m none "$NPUVAL_HOME" && exec "$@"'
-    run = gate.start(prefix=[*private, "sh", "-c", mount, "-"])
+    mount = 'mount -t tmpfs -o size=4m none "$NPUVAL_HOME"'
+    twice = f'{mount} && "$@" >full.json && rm "$NPUVAL_HOME/filler" && exec "$@"'
+    run = gate.start(prefix=[*private, "sh", "-c", twice, "-"])
     gate.reached()
     with pytest.raises(OSError, match="No space"):
         Path(f"/proc/{run.pid}/root{home}/filler").write_bytes(bytes(8 << 20))
     gate.open()
-    report = finish(run, 0)
-    assert outcomes(report) == ALL_PASSED
+    next_one, report = finish(run, 0), json.loads(Path("full.json").read_text())
+    assert outcomes(report) == outcomes(next_one) == ALL_PASSED
     assert any("No space" in problem for problem in report["problems"])
+    assert next_one["problems"] == []
 
 
 @pytest.mark.parametrize("script", ["exec sleep 600", "head -c 100000 /dev/urandom"])
@@ -129,3 +210,4 @@ def test_npu_smi_fails_midway(npuval, monkeypatch, tmp_path, script):
     assert outcomes(report) == {"site.breaks_npu_smi": {"passed"}, "site.after": {"skipped"}}
     assert "occupancy is unknown" in report["nodes"][0]["reason"]
     assert not processes_with(tmp_path)
+    npuval("check", "--simulate", "910B3x1", "--only", "site.after", status=0)

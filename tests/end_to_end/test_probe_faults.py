@@ -1,0 +1,95 @@
+"""Faults of the probe and of checks, as the command shows them."""
+
+import os
+import re
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.midrun import Gate, finish
+from tests.reports import outcomes
+from tests.support import ROOT, processes_with, wait_for
+
+pytestmark = pytest.mark.slow
+
+LINE = ("rank", "keeper", "template", "supervisor", "bootstrap")
+
+
+@pytest.fixture
+def midway(tmp_path, home):
+    """A command that waits in its second check, and its probe's processes. The next run works."""
+    gate = Gate(tmp_path)
+    Path("npuval.toml").write_text(gate.toml)
+    run, pids = gate.start("check"), {}
+    [pid] = gate.reached()
+    for name in LINE:
+        pids[name] = pid
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    assert pid == run.pid
+    yield run, pids, gate
+    gate.open()
+    wait_for(lambda: not processes_with(home), "every process to end")
+    finish(gate.start("check"), 0)
+
+
+@pytest.mark.parametrize(
+    ("victim", "status", "waits", "after"),
+    [
+        ("rank", 1, {"flaky"}, {"passed"}),
+        ("keeper", 0, {"inconclusive"}, {"passed"}),
+        ("template", 0, {"passed"}, {"passed"}),
+        ("supervisor", 3, None, None),
+        ("bootstrap", 3, None, None),
+    ],
+)
+def test_a_process_is_killed(midway, victim, status, waits, after):
+    run, pids, gate = midway
+    os.kill(pids[victim], signal.SIGKILL)
+    if waits:
+        gate.open()
+    seen = outcomes(finish(run, status))
+    assert [seen.get(f"gate.{name}") for name in ("before", "waits", "after")] == [
+        {"passed"},
+        waits,
+        after,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("nonsense", "reason"),
+    [(b"rubbish\n", "no JSON object"), (b'{"ans', "no JSON object"), (None, "the probe sent")],
+    ids=["rubbish", "half a line", "an endless line"],
+)
+def test_the_probe_talks_nonsense(midway, nonsense, reason):
+    run, pids, _ = midway
+    bootstrap = Path(f"/proc/{pids['bootstrap']}")
+    token = re.search(rb"npuval-\w{16}:", (bootstrap / "cmdline").read_bytes())[0]
+    with suppress(BrokenPipeError), (bootstrap / "fd/1").open("wb") as channel:
+        channel.write(b"\n" + token + (nonsense or bytes(65 << 20)))
+    report = finish(run, 3)
+    assert outcomes(report) == {"gate.before": {"passed"}}
+    assert reason in report["nodes"][0]["reason"]
+
+
+def test_one_run_outlasts_every_unruly_check(npuval, home, tmp_path):
+    Path("npuval.toml").write_text(
+        f'check_files = ["{ROOT}/tests/npuval/node/unruly.py"]\n[defaults]\nmemory_mb = 200\n'
+        f'isolation = "spawn"\nenv = {{ PIDS = "{tmp_path}/pids" }}'
+    )
+    expected = {
+        "behaves": "passed",
+        "hangs": "timed_out",
+        "stops": "timed_out",
+        "daemonises": "passed",
+        "floods": "passed",
+        "scribbles": "passed",
+        "eats": "errored",
+        "one_rank_dies": "crashed",
+    }
+    chosen = [f"--only=unruly.{name}" for name in expected]
+    report = npuval("check", "--json", "--timeout", 10, *chosen, status=1).json
+    assert outcomes(report) == {f"unruly.{name}": {outcome} for name, outcome in expected.items()}
+    assert not processes_with(home)
+    npuval("check", "--only", "unruly.behaves", status=0)
