@@ -13,7 +13,9 @@ from pathlib import Path
 import httpx
 
 from benchmarks.running import BIN, prefect_server, scratch_home
+from benchmarks.scripted_probe import CARDS, DETAILS
 from npuval.history import History
+from npuval.planning import Usable, plan
 from npuval.selection import Selection
 from npuval_probe.catalogue import built_in
 from npuval_probe.check import On
@@ -22,6 +24,13 @@ from tests.postgres import postgres
 PROBE = [sys.executable, "-S", str(Path(__file__).with_name("scripted_probe.py"))]
 STANDARD = [c for c in built_in().values() if Selection().includes(c) and c.on is not On.FABRIC]
 CHECKS = sorted(STANDARD, key=lambda check: not check.measures)[:60]
+
+
+def results_of_one_node() -> int:
+    """By the plan, so that a loss on every node would show."""
+    usable = Usable([card["card"] for card in CARDS], True, "A2", DETAILS["stack.features"])
+    steps = [plan(check, usable) for check in CHECKS]
+    return sum(sum(map(len, step.rounds)) + len(step.skips) for step in steps)
 
 
 def measure(nodes: int, api_url: str, history_url: str) -> None:
@@ -50,7 +59,7 @@ def measure(nodes: int, api_url: str, history_url: str) -> None:
         time.sleep(5)
     print(
         f"| {nodes} | {seconds:.0f} s | {used.ru_utime + used.ru_stime:.0f} s "
-        f"| {used.ru_maxrss >> 10} MiB | {sum(stored):,} of {max(stored) * nodes:,} "
+        f"| {used.ru_maxrss >> 10} MiB | {sum(stored):,} of {results_of_one_node() * nodes:,} "
         f"| {shown:,} of {len(CHECKS) * nodes:,} |",
         flush=True,
     )
