@@ -195,6 +195,11 @@ class RunReport(Record):
     """Trouble of npuval's own, such as storage or Slack being down."""
 
     @property
+    def is_whole(self) -> bool:
+        """It left out no node or check, and finished."""
+        return not (self.partial or self.some_nodes or self.interrupted)
+
+    @property
     def exit_status(self) -> int:
         if any(node.status.is_wrong for node in self.nodes):
             return 1

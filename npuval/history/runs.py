@@ -15,12 +15,11 @@ def pack_head(report: RunReport) -> bytes:
 
 
 def run_row(report: RunReport, judged: bool, to_announce: bool = False) -> dict[str, Any]:
-    whole = not (report.partial or report.some_nodes or report.interrupted)
     return {
         "run_id": report.run_id,
         "started_at": report.started_at,
         "judged": judged,
-        "complete": judged and bool(report.nodes) and whole,
+        "complete": judged and bool(report.nodes) and report.is_whole,
         "to_announce": to_announce,
         "report": pack_head(report),
     }

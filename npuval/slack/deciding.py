@@ -50,5 +50,5 @@ def key(finding: Finding) -> str:
 
 def _shows_health(report: RunReport) -> bool:
     statuses = {node.status for node in report.nodes}
-    whole = not (report.partial or report.some_nodes or report.interrupted)
-    return whole and any(s.is_validated for s in statuses) and not any(s.is_wrong for s in statuses)
+    well = any(s.is_validated for s in statuses) and not any(s.is_wrong for s in statuses)
+    return report.is_whole and well
