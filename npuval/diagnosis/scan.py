@@ -39,7 +39,7 @@ def diagnose_blocks(*sources: Iterable[bytes]) -> Diagnosis:
     last_lines: list[bytes] = []
     for source in sources:
         ending: list[bytes] = []
-        for window in _windows(source):
+        for window in filter(None, _windows(source)):
             if found := _best_in(window, to_beat):
                 to_beat, best = found
             if to_beat == _score(Weight.HARDWARE):

@@ -83,7 +83,7 @@ def read_attempt(job: Message, place: Place, report: object) -> Attempt:
     reports = [rank.result for rank in seen.ranks if rank.result]
     log = _log(seen)
     outcome, reason, suspects = _judge(job, place, seen)
-    if outcome is Outcome.PASSED and log and (found := diagnose(log)).cause in HARDWARE_CAUSES:
+    if outcome is Outcome.PASSED and (found := diagnose(log)).cause in HARDWARE_CAUSES:
         # torch_npu only prints an error that it meets in its exit hook, and still exits 0.
         outcome, reason = Outcome.FAILED, f"the log shows a hardware error: {found.evidence}"
     if seen.survivors:
