@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 
 from npuval.reports.plain_text import plain
 
-__all__ = ["plain", "print_json", "print_table", "say", "warn"]
-
 
 def say(text: str = "") -> None:
     print(plain(text), flush=True)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from npuval.models import NodeReport, Outcome, Result
 from npuval.node.session import NOTHING_CONCLUSIVE
 from npuval.reports import words
+from npuval.reports.plain_text import plain
 from npuval.visits import Progress
-from npuval_cli.output import plain, warn
+from npuval_cli.output import warn
 
 _MOST_LIVE_NODES = 12
 

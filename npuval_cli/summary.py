@@ -11,8 +11,9 @@ from rich.console import Console
 from npuval.models import Finding, NodeReport, Outcome, Result, RunReport, Status
 from npuval.reports import words
 from npuval.reports.junit import junit_xml
+from npuval.reports.plain_text import plain
 from npuval.reports.ranking import findings_to_show, worst_nodes
-from npuval_cli.output import plain, print_json, warn
+from npuval_cli.output import print_json, warn
 
 _MOST = 20
 _MOST_NODES_IN_FULL = 8
