@@ -38,6 +38,13 @@ def wait_for(condition, what, seconds=120):
     return value
 
 
+def ancestors(pid):
+    """The process and those above it, up to the one that the test started."""
+    while pid != os.getpid():
+        yield pid
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 def processes_with(text):
     """Ids of live processes whose environment holds `text`, such as a test's own folder."""
     found = []

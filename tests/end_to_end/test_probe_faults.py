@@ -10,11 +10,11 @@ import pytest
 
 from tests.midrun import Gate, finish
 from tests.reports import outcomes
-from tests.support import ROOT, processes_with, wait_for
+from tests.support import ROOT, ancestors, processes_with, wait_for
 
 pytestmark = pytest.mark.slow
 
-LINE = ("rank", "keeper", "template", "supervisor", "bootstrap")
+LINE = ("rank", "keeper", "template", "supervisor", "bootstrap", "command")
 
 
 @pytest.fixture
@@ -22,12 +22,10 @@ def midway(tmp_path, home):
     """A command that waits in its second check, and its probe's processes. The next run works."""
     gate = Gate(tmp_path)
     Path("npuval.toml").write_text(gate.toml)
-    run, pids = gate.start("check"), {}
-    [pid] = gate.reached()
-    for name in LINE:
-        pids[name] = pid
-        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-    assert pid == run.pid
+    run = gate.start("check")
+    [rank] = gate.reached()
+    pids = dict(zip(LINE, ancestors(rank), strict=True))
+    assert pids["command"] == run.pid
     yield run, pids, gate
     gate.open()
     wait_for(lambda: not processes_with(home), "every process to end")

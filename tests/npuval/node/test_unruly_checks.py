@@ -3,12 +3,11 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from npuval.node.probe import Unreachable
-from tests.support import processes_with, wait_for
+from tests.support import ancestors, processes_with, wait_for
 
 
 @pytest.fixture
@@ -77,12 +76,6 @@ def test_a_result_outlives_a_crash_at_exit(attempt):
     found = attempt("crashes_at_exit")
     assert found.result.outcome == "passed"
     assert found.bad_exit.outcome == "crashed" and "SIGABRT at exit" in found.bad_exit.reason
-
-
-def ancestors(pid):
-    while pid != os.getpid():
-        yield pid
-        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 @pytest.mark.parametrize(
