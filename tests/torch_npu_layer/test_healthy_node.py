@@ -49,6 +49,12 @@ def test_every_standard_check_passes_forked(validate, cards, sleep):
     assert (report["software"]["torch_npu"], report["software"]["cann"]) == ("2.13.0", "9.0.0")
 
 
+def test_every_deep_check_passes(validate):
+    deep = [name for name, check in built_in().items() if check.level == "deep"]
+
+    assert_passed(validate(*only(*deep), status=0), deep, 2, "fork")
+
+
 def test_a_check_of_each_kind_passes_spawned(validate):
     report = validate(*only(*ONE_OF_EACH_KIND), isolation="spawn", status=0)
 
