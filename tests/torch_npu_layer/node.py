@@ -20,7 +20,9 @@ def libraries(sleep=True):
     return LAYER / "build" / ("with-sleep" if sleep else "without-sleep")
 
 
-def lay_out(folder, cards=2, cann="9.0.0", sleep=True, faults="", isolation="fork"):
+def lay_out(
+    folder, cards=2, cann="9.0.0", sleep=True, faults="", isolation="fork", name="stand-in"
+):
     """Returns the config file. With `cann=None` the node has its driver and no toolkit."""
     folder = Path(folder).resolve()
     (folder / "bin").mkdir(parents=True, exist_ok=True)
@@ -42,7 +44,7 @@ def lay_out(folder, cards=2, cann="9.0.0", sleep=True, faults="", isolation="for
     config = folder / "npuval.toml"
     config.write_text(
         "[[nodes]]\n"
-        'names = "stand-in"\n'
+        f"names = {json.dumps(name)}\n"
         'launcher = "local"\n'
         f"python = {json.dumps(str(PYTHON))}\n"
         f"setup = {json.dumps(str(folder / 'set_env.sh'))}\n"
