@@ -115,9 +115,12 @@ def test_a_manual_run_from_the_form(cluster):
         page.goto(served.process.output.read_text().split("Run by hand: ")[1].split()[0])
         page.get_by_role("textbox", name="Run Name").fill("from-the-form")
         for field, choice in {"Nodes": "near", "Checks": "tiny"}.items():
-            page.get_by_role("button", name=f"Select {field}").click()
+            button = page.get_by_role("button", name=f"Select {field}")
+            button.click()
             page.get_by_role("option", name=choice, exact=True).click()
             page.keyboard.press("Escape")
+            # A list hands the focus back once it has faded, which would close the next list.
+            button.and_(page.locator(":focus")).wait_for()
         page.get_by_role("switch", name="Enter the baseline").click()
         page.get_by_role("button", name="Submit").click()
         named = slowly(lambda: served.flow_runs(name={"any_": ["from-the-form"]}))
