@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import threading
 from contextlib import ExitStack
@@ -79,6 +80,99 @@ def test_ctrl_c_while_a_setup_script_runs(gate):
     assert finish(run, 130)["nodes"][0]["status"] == "incomplete"
     Path("set_env.sh").write_text("")
     next_run_works(gate, "check")
+
+
+TRACED_NODE = """
+[[nodes]]
+names = "{trace.stem}"
+launcher = "local"
+simulate = {{ chip = "910B3", devices = 1 }}
+env = {{ NPUSIM_TRACE = "{trace}" }}
+"""
+
+
+def test_ctrl_c_during_the_fabric(gate, home, tmp_path):
+    a, b = tmp_path / "a.trace", tmp_path / "b.trace"
+    nodes = TRACED_NODE.format(trace=a) + TRACED_NODE.format(trace=b)
+    Path("npuval.toml").write_text(gate.toml + nodes)
+    run = gate.start("run", "--only", "fabric.all_reduce")
+    gate.reached(2)
+    # The next to open a card is the fabric. On b that never returns: nobody reads the pipe.
+    a.unlink()
+    b.unlink()
+    os.mkfifo(b)
+    gate.open()
+    wait_for(a.exists, "the fabric", 300)
+    run.send_signal(signal.SIGINT)
+    report = finish(run, 130)
+    wait_for(lambda: not processes_with(home), "every process to end")
+    expected = {**ALL_PASSED, "fabric.all_reduce": {"inconclusive"}}
+    assert outcomes(report, 0) == outcomes(report, 1) == outcomes(stored()) == expected
+    assert report["findings"] == []
+    b.unlink()
+    report = finish(gate.start("run", "--only", "fabric.all_reduce"), 0)
+    assert outcomes(report) == {**ALL_PASSED, "fabric.all_reduce": {"passed"}}
+
+
+SLOW_CARD = """
+@check("gate.measures", measures=True)
+def measures(job):
+    slow = job.cards[0].card == 5
+    if slow and os.path.exists({measured!r}):
+        waits(job)
+    if slow:
+        open({measured!r}, "w").close()
+    job.measure("speed", [50 if slow else 100] * 5, "GB/s")
+"""
+
+
+def test_sigterm_during_a_second_measurement(gate, home):
+    with open("gate.py", "a") as file:
+        file.write(SLOW_CARD.format(measured=str(Path("measured").absolute())))
+    arguments = "run", "--simulate", "910B3x8", "--skip", "gate.waits"
+    run = gate.start(*arguments)
+    gate.reached()
+    run.send_signal(signal.SIGTERM)
+    report = finish(run, 143)
+    wait_for(lambda: not processes_with(home), "every process to end")
+    assert results(stored()) == results(report)
+    speeds = [(m["value"], m["again"]) for r in results(report) for m in r["metrics"]]
+    assert sorted(speeds) == [(50, None), *[(100, None)] * 7]
+    gate.open()
+    [finding] = finish(gate.start(*arguments), 1)["findings"]
+    assert (finding["kind"], finding["devices"]) == ("outlier", [5])
+
+
+def test_ctrl_c_while_a_run_is_judged(gate):
+    """Judging begins by releasing the nodes."""
+    release = "touch began; until [ -e go ]; do sleep 0.1; done; touch released"
+    Path("npuval.toml").write_text(f'{gate.toml}[defaults]\nrelease = ["sh", "-c", "{release}"]')
+    gate.open()
+    run = gate.start()
+    wait_for(Path("began").exists, "the release command", 300)
+    run.send_signal(signal.SIGINT)
+    Path("go").touch()
+    report = finish(run, 130)
+    assert outcomes(report) == outcomes(stored()) == ALL_PASSED
+    assert Path("released").exists() and Path(report["report_url"]).exists()
+    next_run_works(gate)
+
+
+def test_sigterm_while_a_run_is_recorded(gate):
+    """Its metrics are pushed after its page is made, and before that is stored."""
+    gate.open()
+    with socket.create_server(("127.0.0.1", 0)) as gateway:
+        gateway.settimeout(300)
+        url = f"http://127.0.0.1:{gateway.getsockname()[1]}"
+        Path("npuval.toml").write_text(f'{gate.toml}[prometheus]\npushgateway = "{url}"')
+        run = gate.start()
+        with gateway.accept()[0]:
+            run.send_signal(signal.SIGTERM)
+    report = finish(run, 143)
+    assert outcomes(report) == outcomes(stored()) == ALL_PASSED
+    assert Path(report["report_url"]).exists()
+    Path("npuval.toml").write_text(gate.toml)
+    next_run_works(gate)
 
 
 class MoodySlack(Receiver):
