@@ -4,6 +4,7 @@ Prefect leaves a killed run `Running` for ever. Ours keep changing a label, whic
 """
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -89,7 +90,11 @@ def pulse(
         if threading.current_thread() is threading.main_thread():
             # Prefect's handler raises wherever the flow happens to be, as in storing results.
             earlier = signal.signal(signal.SIGTERM, lambda *_: _start(terminate))
-            stack.callback(signal.signal, signal.SIGTERM, earlier)
+            # A run may see its cancellation before the worker's signal comes, which would then
+            # make it `Crashed`. A process that was started for this run is about to end anyway.
+            ends_with_run = os.environ.get("PREFECT__FLOW_RUN_ID") == str(flow_run_id)
+            later = (lambda *_: None) if ends_with_run else earlier
+            stack.callback(signal.signal, signal.SIGTERM, later)
         yield
 
 
